@@ -1,0 +1,1 @@
+"""A message-passing compiler for Python."""

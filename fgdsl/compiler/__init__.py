@@ -1,0 +1,1 @@
+"""From model text to Python source. `driver` lists the stages."""

@@ -1,0 +1,89 @@
+"""The factors of a linear-Gaussian region, and the form in which back ends see them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from fgdsl.arrays import Array, Floats, Integers
+from fgdsl.regions.gaussian.linear import Linear, Variable, as_linear
+from fgdsl.rules.normal import Noise
+
+
+@dataclass(frozen=True, eq=False)
+class Definition:
+    """target = mean + noise. The target is a plain subscript of one variable, and definitions form no cycle."""
+
+    target: Linear
+    mean: Linear  # of the target's shape
+    noise: Noise
+
+
+@dataclass(frozen=True, eq=False)
+class Observation:
+    """value = mean + noise, wherever the value is not NaN. With no noise it is a Dirac delta of their difference."""
+
+    value: Floats
+    mean: Linear  # of the value's shape
+    noise: Noise
+    label: str  # names it in errors
+    time: Integers | None  # when each entry is seen, for filtering; by default the latest time of its unknowns
+
+
+@dataclass(frozen=True, eq=False)
+class Port:
+    """Scalar projections, each of which carries a site. Messages hold one row per projection, in C order."""
+
+    projection: Linear
+    label: str
+    time: Integers | None
+
+
+@dataclass(frozen=True, eq=False)
+class Query:
+    """Projections whose marginal will be asked for. `vector` says that the covariance along the last axis may be."""
+
+    projection: Linear
+    vector: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Form:
+    """A whole region. Its unknowns are numbered variable after variable, each in C order."""
+
+    variables: tuple[Variable, ...]
+    definitions: tuple[Definition, ...]
+    observations: tuple[Observation, ...]
+    ports: tuple[Port, ...]
+    queries: tuple[Query, ...]
+
+    @cached_property
+    def starts(self) -> dict[Variable, int]:
+        """The number of each variable's first unknown."""
+        ends = np.cumsum([variable.size for variable in self.variables])
+        return {variable: int(end) - variable.size for variable, end in zip(self.variables, ends, strict=True)}
+
+    @property
+    def size(self) -> int:
+        return sum(variable.size for variable in self.variables)
+
+
+def define(target: Linear, mean: Linear | Array | float, noise: Noise) -> Definition:
+    return Definition(target, as_linear(mean).broadcast(target.shape), noise)
+
+
+def observe(
+    value: Array | float, mean: Linear | Array | float, noise: Noise, label: str, time: Integers | None = None
+) -> Observation:
+    mean = as_linear(mean).broadcast(np.shape(value))
+    return Observation(np.broadcast_to(np.asarray(value, dtype=float), mean.shape), mean, noise, label, time)
+
+
+def port(projection: Linear, label: str, time: Integers | None = None) -> Port:
+    return Port(projection, label, time)
+
+
+def query(projection: Linear, vector: bool = False) -> Query:
+    return Query(projection, vector)
