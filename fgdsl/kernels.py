@@ -1,0 +1,56 @@
+"""How Numba kernels are compiled and run on several threads. Importing this module imports Numba."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from itertools import pairwise
+from typing import Any, TypeVar
+
+import numba
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def kernel(function: Callable[..., Any], *, inline: bool = False) -> Any:
+    """Compile on first use. Sums may be reordered and fused, which lets loops vectorise; NaN and infinity are kept."""
+    options: dict[str, Any] = {
+        "nogil": True,
+        "error_model": "numpy",
+        "fastmath": {"reassoc", "contract", "nsz"},
+        "inline": "always" if inline else "never",
+    }
+    try:
+        return numba.njit(function, cache=True, **options)
+    except RuntimeError:  # neither the package's folder nor the user's cache folder is writable
+        return numba.njit(function, **options)
+
+
+def inlined(function: Callable[..., Any]) -> Any:
+    """A small kernel that is compiled into its callers."""
+    return kernel(function, inline=True)
+
+
+@cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """One pool per process, since threads do not survive a fork."""
+    return ThreadPoolExecutor(CORES)
+
+
+def both(one: Callable[[], T], other: Callable[[], U]) -> tuple[T, U]:
+    """Run two jobs at once."""
+    pending = _pool(os.getpid()).submit(other)
+    return one(), pending.result()
+
+
+def split(job: Callable[[int, int], T], count: int) -> list[T]:
+    """Run `job(start, stop)` over `range(count)`, one stretch per core."""
+    parts = max(1, min(CORES, count))
+    own, *others = pairwise(count * part // parts for part in range(parts + 1))
+    pending = [_pool(os.getpid()).submit(job, *stretch) for stretch in others]
+    return [job(*own), *(future.result() for future in pending)]
