@@ -1,0 +1,24 @@
+"""Scalar Gaussian noise between a projection and the factor that reads it: value = u + noise."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from fgdsl.arrays import Floats
+from fgdsl.rules.messages import Moments, Tilted
+
+
+def forward(cavity: Moments, var: Floats | float) -> Moments:
+    return Moments(cavity.mean, cavity.var + var)
+
+
+def backward(cavity: Moments, var: Floats | float, tilted: Tilted) -> Tilted:
+    """Carry `tilted`, computed on the noisy cavity, back to `cavity`. Z(m) is the same, so only `shrink` changes."""
+    total = cavity.var + var
+    shrink = np.divide(var + cavity.var * tilted.shrink, total, out=np.ones_like(tilted.shrink), where=total > 0)
+    return Tilted(tilted.log_weight, tilted.slope, tilted.curvature, shrink)
+
+
+def posterior(cavity: Moments, tilted: Tilted) -> Moments:
+    """The mean and variance of the cavity times the factor."""
+    return Moments(cavity.mean + cavity.var * tilted.slope, cavity.var * tilted.shrink)
