@@ -1,0 +1,134 @@
+"""The lowered form, which is all that a back end sees, and what a back end offers.
+
+A form is one graph of numbered nodes, repeated `batch` times with different numbers. The copies are independent.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, NamedTuple, Protocol
+
+import numpy as np
+
+from fgdsl.arrays import Floats, Integers
+
+Task = Literal["sum", "max", "filter"]
+Scope = tuple[Integers, ...]  # for each of one or more ports, its node in each row; a row's nodes are distinct
+
+
+class Run(NamedTuple):
+    """Consecutive nodes with the same number of states: one variable."""
+
+    first: int
+    length: int
+    states: int
+
+
+class Block(NamedTuple):
+    """Table factors. In copy b, row r weighs its nodes' states by `log_weights[..., which[b, r]]`."""
+
+    nodes: Scope  # at least one row
+    log_weights: Floats  # (K1, ..., Kn, distinct tables); any memory layout, perhaps read-only
+    which: Integers  # (batch or 1, rows or 1)
+
+
+class Checks(NamedTuple):
+    """Parity checks on two-state nodes: in copy b, `nodes[starts[c]:starts[c + 1]]` xor to `odd[b, c]`.
+
+    A check's nodes are distinct, and there is at least one.
+    """
+
+    starts: Integers
+    nodes: Integers
+    odd: Integers  # (batch or 1, checks)
+
+
+class Times(NamedTuple):
+    """When each node is asked about, and when each row of a factor arrives. `NEVER` is after everything."""
+
+    nodes: Integers
+    tables: list[Integers]
+    sites: list[Integers]
+    checks: Integers
+
+
+NEVER = np.iinfo(np.intp).max
+
+
+@dataclass(eq=False)
+class Form:
+    task: Task
+    batch: int  # at least 1
+    runs: list[Run]  # they cover the nodes in order; a run may be empty
+    tables: list[Block]
+    checks: Checks
+    clamps: Integers | None  # (batch, nodes): the observed state, or -1
+    sites: list[Scope]  # tables that come with each solve
+    queries: list[Scope]  # joint beliefs that will be asked for; they weigh nothing
+    times: Times | None = None  # when filtering
+
+    @property
+    def node_count(self) -> int:
+        return self.runs[-1].first + self.runs[-1].length if self.runs else 0
+
+    @cached_property
+    def sizes(self) -> Integers:
+        """Each node's number of states."""
+        return np.repeat(np.array([run.states for run in self.runs], np.intp), [run.length for run in self.runs])
+
+    @cached_property
+    def offsets(self) -> Integers:
+        """Node n's states are `offsets[n]:offsets[n + 1]` of an array over all states of all nodes."""
+        return np.concatenate([[0], np.cumsum(self.sizes)])
+
+
+class Options(Protocol):
+    @property
+    def tol(self) -> float: ...
+    @property
+    def max_iterations(self) -> int: ...
+    @property
+    def damping(self) -> float | None: ...
+
+
+class Impossible(Exception):
+    """No configuration of copy `copy` has any weight. This showed at `node`, if that is known."""
+
+    def __init__(self, copy: int = 0, node: int | None = None) -> None:
+        super().__init__(copy, node)
+        self.copy, self.node = copy, node
+
+
+class Solution(Protocol):
+    """A back end's answer. Its methods may compute on first use."""
+
+    log_weight: float  # over all copies: of all configurations, or for "max" of the best one
+    converged: bool
+    iterations: int  # 0 if direct
+    approximations: tuple[str, ...]  # short sentences for users; empty if exact
+
+    def marginals(self) -> Floats:
+        """(batch, all states), laid out by `Form.offsets`: probabilities, or for "max" log max-marginals."""
+
+    def best(self) -> Integers:
+        """(batch, nodes): for "max", one best configuration."""
+
+    def joint(self, query: int) -> Floats:
+        """(K1, ..., Kn, batch, rows): probabilities."""
+
+    def cavity(self, site: int) -> Floats:
+        """(K1, ..., Kn, batch, rows): each row's log belief without its own table, up to a constant per row."""
+
+    def counts(self, table: int) -> Floats:
+        """Expected counts, in the shape of the block's `log_weights`."""
+
+
+class Solver(Protocol):
+    """A back end bound to one form, as `Solver(form)`. It is reused over iterations."""
+
+    summary: str  # a few words for `explain`
+
+    def solve(self, options: Options, sites: Sequence[Block]) -> Solution:
+        """`sites` has one block for each of `Form.sites`. Raises `Impossible`."""

@@ -1,0 +1,270 @@
+"""From declared factors to a form. Structure is remembered between calls; numbers are always read afresh."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Sequence
+from functools import lru_cache
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from fgdsl.arrays import Array, Floats, Integers
+from fgdsl.regions.discrete.factors import Clamp, Elements, Factor, Parity, Query, Site, Table, Variable
+from fgdsl.regions.discrete.form import NEVER, Block, Checks, Form, Task, Times
+from fgdsl.regions.discrete.layout import Layout, Piece, Split
+
+REMEMBERED_PLANS = 16
+REMEMBERED_ELEMENTS = 20_000  # in all variables and plates; a larger structure is cheap beside its own solution
+SHARED = np.zeros((1, 1), np.intp)
+NO_CHECKS = Checks(np.zeros(1, np.intp), np.zeros(0, np.intp), np.zeros((1, 0), np.intp))
+
+
+class Lowered:
+    """A form, and the way back from it to what was declared."""
+
+    def __init__(self, items: Iterable[Elements | Factor], task: Task = "sum") -> None:
+        self.place, declared = _collect(items)
+        self.pinned = _pinned_parities(declared) if task != "filter" else {}
+        if self.pinned:
+            self.place = {v: number for number, v in enumerate(v for v in self.place if v not in self.pinned)}
+            declared = [
+                self._without_pins(f) for f in declared if not f.ports or f.ports[0].variable not in self.pinned
+            ]
+        self.declared = declared
+        self.clamps: list[Clamp] = []
+        self.factors: list[Factor] = []
+        for factor in declared:
+            if type(factor) is not Clamp:
+                self.factors.append(factor)
+            elif task == "filter":
+                self.factors.append(_as_table(factor))
+            else:
+                self.clamps.append(factor)
+        signature = _signature(self.place, self.factors, task)
+        self.memory: dict[Hashable, Any] = {} if signature is None else _memory(signature)  # what structure decides
+        if "layout" not in self.memory:
+            self.memory["layout"] = Layout(list(self.place), self.factors, task == "filter")
+        self.layout: Layout = self.memory["layout"]
+        self.log_constant = 0.0
+        self.contradiction: tuple[int, int | None] | None = None  # a copy and node that no state can satisfy
+        self.slots: dict[Factor, tuple[int, int]] = {}  # a factor's place in the layout, and its first in the form
+        self.form = self._form(task)
+
+    def blocks(self, number: int, log_weights: Floats, which: Integers | None = None) -> list[Block]:
+        """The pieces of factor `number` with these weights."""
+        factor, plate, pieces = self.factors[number], self.layout.plates[number], self.layout.pieces[number]
+        own_plate = log_weights.shape[len(factor.sizes) :]
+        if which is not None:
+            which = plate.fold(which)
+        else:
+            which = plate.fold(np.arange(prod(own_plate)).reshape(own_plate)) if own_plate else SHARED
+        sizes = factor.sizes
+        if len(sizes) != len(factor.ports) or 1 in sizes:
+            sizes = tuple(len(port.states) for port in factor.ports)
+        weights = log_weights.reshape((*sizes, prod(own_plate)))
+        return [_block(piece, weights, which) for piece in pieces]
+
+    def _form(self, task: Task) -> Form:
+        layout = self.layout
+        form = Form(task, layout.batch, layout.runs, [], NO_CHECKS, None, [], [])
+        parities = []
+        for number, factor in enumerate(self.factors):
+            if isinstance(factor, Table):
+                self.slots[factor] = number, len(form.tables)
+                form.tables += self.blocks(number, factor.log_weights, factor.which)
+                if not factor.ports:
+                    self.log_constant += _constant(factor)
+            elif isinstance(factor, Parity):
+                parities.append(self._checks(factor, layout.plates[number]))
+            else:
+                scopes = form.sites if isinstance(factor, Site) else form.queries
+                self.slots[factor] = number, len(scopes)
+                scopes += [piece.nodes for piece in layout.pieces[number]]
+        if parities:
+            form.checks = self._joined(parities)
+        if self.clamps:
+            form.clamps = self._evidence(form)
+        if task == "filter":
+            form.times = self._times(form)
+        return form
+
+    def _without_pins(self, factor: Factor) -> Factor:
+        if isinstance(factor, Parity) and factor.ports[1].variable in self.pinned:
+            odd = self.pinned[factor.ports[1].variable]
+            return Parity(factor.ports[:1], (), factor.plate, mask=factor.mask, odd=odd)
+        return factor
+
+    def _checks(self, parity: Parity, plate: Split) -> tuple[Integers, Integers, Integers]:
+        """Each check's length, the nodes, and the right-hand sides. A bit that is there twice cancels."""
+        bits, *result = (self.layout.nodes(port, self.place[port.variable]) for port in parity.ports)
+        rows, width = prod(plate.row_shape), parity.ports[0].shape[-1]
+        if parity.mask is not None:
+            bits = np.where(parity.mask, bits, -1)
+        nodes = np.sort(Split((*plate.shape, width), plate.batch).per_row(bits).reshape(rows, width))
+        for column in np.flatnonzero(((nodes[:, 1:] == nodes[:, :-1]) & (nodes[:, 1:] >= 0)).any(axis=0)):
+            nodes[nodes[:, column] == nodes[:, column + 1], column : column + 2] = -1
+        nodes = np.column_stack([nodes, *map(plate.per_row, result)])
+        odd = SHARED if parity.odd is None else plate.fold(parity.odd)
+        return (nodes >= 0).sum(axis=1), nodes[nodes >= 0], np.broadcast_to(odd, (len(odd), rows))
+
+    def _joined(self, parts: list[tuple[Integers, Integers, Integers]]) -> Checks:
+        lengths, nodes, sides = zip(*parts, strict=True)
+        copies, length = max(map(len, sides)), np.concatenate(lengths)
+        odd = np.hstack([np.broadcast_to(side, (copies, side.shape[1])) for side in sides])
+        if odd[:, length == 0].any():
+            self.contradiction = int(np.argmax(odd[:, length == 0].any(axis=1))), None
+        starts = np.concatenate([[0], np.cumsum(length[length > 0])])
+        return Checks(starts, np.concatenate(nodes), np.ascontiguousarray(odd[:, length > 0]))
+
+    def _evidence(self, form: Form) -> Integers:
+        clamps = np.full((form.batch, form.node_count), -1, np.intp)
+        seen = set()
+        for clamp in self.clamps:
+            port = clamp.ports[0]
+            number = self.place[port.variable]
+            if port.picked is None and clamp.plate == port.shape and number not in seen:
+                first, length, _ = form.runs[number]
+                clamps[:, first : first + length] = self.layout.variables[number].fold(clamp.codes)
+            else:
+                places = self.layout.copies(port, number), self.layout.nodes(port, number)
+                copy, node, codes = np.broadcast_arrays(*places, clamp.codes)
+                copy, node, codes = copy[codes >= 0], node[codes >= 0], codes[codes >= 0]
+                before = clamps[copy, node]
+                clamps[copy, node] = codes
+                clash = (clamps[copy, node] != codes) | ((before >= 0) & (before != codes))
+                if clash.any():
+                    self.contradiction = int(copy[clash][0]), int(node[clash][0])
+            seen.add(number)
+        return clamps
+
+    def _times(self, form: Form) -> Times:
+        """An auxiliary variable has the time of its definition. A variable with no time delays no factor."""
+        own = np.full(form.node_count, -1, np.intp)
+        for variable, (first, length, _), split in zip(self.place, form.runs, self.layout.variables, strict=True):
+            if variable.time_axis is not None:
+                own[first : first + length] = split.per_row(variable.maps[variable.time_axis])
+            for factor in variable.definition:
+                if isinstance(factor, Parity):
+                    lengths, nodes, _ = self._checks(factor, split)
+                    np.maximum.at(own, first + np.repeat(np.arange(length), lengths), own[nodes])
+                else:
+                    for piece in self.layout.pieces[self.slots[factor][0]]:
+                        own[piece.nodes[-1]] = _latest(own, piece.nodes)
+        starts, nodes, _ = form.checks
+        checks = np.maximum.reduceat(own[nodes], starts[:-1]) if len(nodes) else nodes
+        times = Times(np.where(own < 0, NEVER, own), [], [], checks)
+        for factor, plate, pieces in zip(self.factors, self.layout.plates, self.layout.pieces, strict=True):
+            for piece in () if isinstance(factor, Query) else pieces:
+                rows = slice(None) if piece.rows is None else piece.rows
+                time = _latest(own, piece.nodes) if factor.time is None else plate.per_row(factor.time)[rows]
+                (times.sites if isinstance(factor, Site) else times.tables).append(time)
+        return times
+
+
+def lower(*items: Elements | Factor, task: Task = "sum") -> Form:
+    return Lowered(items, task).form
+
+
+def _latest(times: Integers, nodes: Sequence[Integers]) -> Integers:
+    latest = times[nodes[0]]
+    for port in nodes[1:]:
+        np.maximum(latest, times[port], out=latest)
+    return latest
+
+
+def _block(piece: Piece, log_weights: Floats, which: Integers) -> Block:
+    if piece.rows is not None and which.shape[1] > 1:
+        which = which[:, piece.rows]
+    if len(piece.nodes) < len(piece.merged):
+        log_weights = diagonal(log_weights, piece.merged)
+    return Block(piece.nodes, log_weights, which)
+
+
+def diagonal(array: Floats, merged: tuple[int, ...]) -> Floats:
+    """The view of `array` in which its first axes become the axes `merged`."""
+    return np.einsum(array, [*merged, ...], [*range(max(merged) + 1), ...])
+
+
+def _constant(table: Table) -> float:
+    weights = table.log_weights if table.which is None else table.log_weights[..., table.which]
+    spread = np.broadcast_to(weights[(0,) * len(table.sizes)], table.plate)
+    return float(spread.sum(where=True if table.rows is None else table.rows))
+
+
+def _as_table(clamp: Clamp) -> Table:
+    states = np.arange(clamp.sizes[0])
+    weights = np.where((states[:, None] == np.arange(-1, len(states))) | (np.arange(-1, len(states)) < 0), 0, -np.inf)
+    return Table(
+        clamp.ports, clamp.sizes, clamp.plate, clamp.label, clamp.time, log_weights=weights, which=clamp.codes + 1
+    )
+
+
+def _collect(items: Iterable[Elements | Factor]) -> tuple[dict[Variable, int], list[Factor]]:
+    """Number the variables, each after those that define it, and list each factor once."""
+    place: dict[Variable, int] = {}
+    factors: dict[Factor, None] = {}
+    for item in items:
+        for port in (item,) if isinstance(item, Elements) else item.ports:
+            pending = [] if port.variable in place else [port.variable]
+            while pending:
+                variable = pending[-1]
+                needed = [p.variable for factor in variable.definition for p in factor.ports]
+                if missing := [other for other in needed if other is not variable and other not in place]:
+                    pending += missing
+                else:
+                    place.setdefault(pending.pop(), len(place))
+                    factors.update(dict.fromkeys(variable.definition))
+        if not isinstance(item, Elements):
+            factors[item] = None
+    return place, list(factors)
+
+
+def _pinned_parities(factors: list[Factor]) -> dict[Variable, Integers]:
+    """The values of the parities whose only use is to be fixed. They need no nodes."""
+    pinned = {}
+    for result in [factor.ports[1].variable for factor in factors if type(factor) is Parity]:
+        users = [f for f in factors if f not in result.definition and any(p.variable is result for p in f.ports)]
+        if len(users) == 1 and (values := _fixed_values(users[0], result)) is not None:
+            pinned[result] = values
+    return pinned
+
+
+def _fixed_values(factor: Factor, bits: Variable) -> Integers | None:
+    port = factor.ports[0]
+    if len(factor.ports) > 1 or factor.plate != bits.shape or factor.rows is not None:
+        return None
+    if port.picked is not None and not all(map(np.array_equal, port.maps, bits.maps)):
+        return None
+    if isinstance(factor, Clamp):
+        return factor.codes if (factor.codes >= 0).all() else None
+    if not isinstance(factor, Table):
+        return None
+    weights = factor.log_weights
+    if not ((weights.max(axis=0) == 0) & (weights.min(axis=0) == -np.inf)).all():
+        return None
+    values = np.asarray(weights.argmax(axis=0))
+    return values if factor.which is None else np.asarray(values[factor.which])
+
+
+@lru_cache(REMEMBERED_PLANS)
+def _memory(signature: Hashable) -> dict[Hashable, Any]:
+    return {}
+
+
+def _signature(place: dict[Variable, int], factors: list[Factor], task: Task) -> Hashable | None:
+    """Everything that the structure depends on, by value; None if it is too large to be worth remembering."""
+    parts: list[Hashable] = [(v.shape, len(v.states), v.time_axis) for v in place]
+    for factor in factors:
+        parts.append((type(factor), factor.plate))
+        arrays: list[Array | None] = [factor.rows, factor.time, factor.mask if type(factor) is Parity else None]
+        for port in factor.ports:
+            parts.append(place[port.variable])
+            arrays += port.picked or (None,)
+        for array in arrays:
+            if array is not None and array.size > REMEMBERED_ELEMENTS:
+                return None
+            parts.append(None if array is None else (array.shape, array.tobytes()))
+    if any(prod(variable.shape) > REMEMBERED_ELEMENTS for variable in place):
+        return None
+    return task, *parts
