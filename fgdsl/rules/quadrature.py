@@ -1,0 +1,160 @@
+"""Any function of one Gaussian real, by quadrature that adapts to the tilted density.
+
+A row goes through rules of rising cost until one passes its own error check: nine Gauss-Hermite points on the cavity,
+a uniform grid that follows the tilted density, and adaptive panels. Functions are called with u of shape (Q, m) and
+their parameters cut to the same m rows. `cuts`, (C, n) or (C, 1) in any order, mark known kinks, jumps and peaks.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from fgdsl.arrays import Floats, Mask
+from fgdsl.errors import InferenceError
+from fgdsl.rules import quadrature_smooth as smooth
+from fgdsl.rules.messages import Moments, Tilted
+from fgdsl.rules.quadrature_integrand import EPSILON, Integrand, filled
+from fgdsl.rules.quadrature_panels import integrate
+
+Rule = Callable[[Integrand], tuple[Floats, Mask]]
+
+CHUNK = 2048  # rows for the Hermite rule at once; the dearer rules take fewer
+DEAR_CHUNK = 256
+CUT_REACH = 8.0  # deviations; a nearer cut needs panels
+LARGEST = float(np.finfo(float).max)
+
+
+def tilt(cavity: Moments, log_factor: Callable[..., Any], *parameters: Any, cuts: Floats | None = None) -> Tilted:
+    """The cavity times exp(log_factor(u, *parameters))."""
+    factor = _integrand(cavity, log_factor, parameters, cuts)
+    return Tilted(*_escalate(factor, 4, _first_tilt, [_grid_tilt, _panel_tilt]))
+
+
+def moments(cavity: Moments, conditional: Callable[..., Any], *parameters: Any, cuts: Floats | None = None) -> Moments:
+    """The moments of a quantity that has the (mean, variance) conditional(u, *parameters). Overflow gives infinity."""
+    quantity = _integrand(cavity, conditional, parameters, cuts)
+    return Moments(*_escalate(quantity, 2, _first_moments, [_grid_moments, _panel_moments]))
+
+
+def _integrand(
+    cavity: Moments, function: Callable[..., Any], parameters: tuple[Any, ...], cuts: Floats | None
+) -> Integrand:
+    n = len(cavity.mean)
+    cuts = np.empty((n, 0)) if cuts is None else np.broadcast_to(cuts, (len(cuts), n)).T
+    return Integrand(function, parameters, np.asarray(cavity.mean, dtype=float), np.sqrt(cavity.var), cuts)
+
+
+def _escalate(integrand: Integrand, fields: int, first: Rule, dearer: list[Rule]) -> Floats:
+    results, done = np.empty((fields, integrand.size)), np.empty(integrand.size, dtype=bool)
+    with np.errstate(all="ignore"):
+        for chunk, part in integrand.chunks(CHUNK):
+            results[:, chunk], done[chunk] = first(part)
+        for rule in dearer:
+            pending = np.flatnonzero(~done)
+            for start in range(0, len(pending), DEAR_CHUNK):
+                rows = pending[start : start + DEAR_CHUNK]
+                results[:, rows], done[rows] = rule(integrand.take(rows))
+    return results
+
+
+def _first_tilt(factor: Integrand) -> tuple[Floats, Mask]:
+    tilted, passed = smooth.hermite_tilt(factor)
+    if factor.cuts.size:
+        passed &= _clear_of_cuts(factor, tilted[0])
+    rows = np.flatnonzero(factor.certain())
+    if len(rows):
+        point = factor.take(rows)
+        tilted[0, rows] = _defined(point.at(point.mean[None]), point, "the factor")
+        rough = rows[~np.isfinite(tilted[1:, rows]).all(axis=0) | (tilted[0, rows] == -np.inf)]
+        tilted[1:, rough], passed[rows] = [[0.0], [0.0], [1.0]], True
+    return tilted, passed
+
+
+def _grid_tilt(factor: Integrand) -> tuple[Floats, Mask]:
+    if not factor.cuts.size:
+        return smooth.grid_tilt(factor)
+    tilted, passed = np.empty((4, factor.size)), _far_from_cuts(factor)
+    rows = np.flatnonzero(passed)
+    if len(rows):
+        part = factor.take(rows)
+        tilted[:, rows], smooth_enough = smooth.grid_tilt(part)
+        passed[rows] = smooth_enough & _clear_of_cuts(part, tilted[0, rows])
+    return tilted, passed
+
+
+def _panel_tilt(factor: Integrand) -> tuple[Floats, Mask]:
+    total = integrate(factor._replace(function=lambda *arguments: (factor.function(*arguments), None)), "the factor")
+    var = factor.sd**2
+    shrink = total.var / var
+    return np.array([total.log_mass, total.shift / var, (1 - shrink) / var, shrink]), np.ones(factor.size, dtype=bool)
+
+
+def _far_from_cuts(integrand: Integrand) -> Mask:
+    return ~(np.abs(integrand.cuts.T - integrand.mean) < CUT_REACH * integrand.sd).any(axis=0)
+
+
+def _clear_of_cuts(factor: Integrand, log_weight: Floats) -> Mask:
+    """The rows with no cut in the cavity, and none outside it at which the factor is large enough to matter."""
+    cuts = factor.cuts.T
+    nudge = 4 * EPSILON * (np.abs(cuts) + factor.sd)
+    u = np.vstack([cuts - nudge, cuts + nudge])
+    log_density = factor.at(u) - 0.5 * ((u - factor.mean) / factor.sd) ** 2
+    return _far_from_cuts(factor) & ~(log_density > log_weight + smooth.NEGLIGIBLE).any(axis=0)
+
+
+def _defined(values: Any, point: Integrand, what: str) -> Floats:
+    """The values (1, m) of a function at certain arguments."""
+    values = filled(values, point.mean[None])[0]
+    if np.isnan(values).any():
+        raise InferenceError(f"{what} is undefined at {point.mean[np.isnan(values)][0]:.6g}")
+    return values
+
+
+def _first_moments(quantity: Integrand) -> tuple[Floats, Mask]:
+    results, passed = _fixed_moments(smooth.HERMITE, quantity)
+    rows = np.flatnonzero(quantity.certain())
+    if len(rows):
+        point = quantity.take(rows)
+        given = point.function(point.mean[None], *point.parameters)
+        results[:, rows], passed[rows] = [_defined(values, point, "the quantity") for values in given], True
+    return results, passed
+
+
+def _fixed_moments(rule: smooth.Rule, quantity: Integrand) -> tuple[Floats, Mask]:
+    results, passed = smooth.fixed_moments(rule, quantity)
+    return results, passed & _far_from_cuts(quantity)
+
+
+_grid_moments = partial(_fixed_moments, smooth.NORMAL_GRID)
+
+
+def _panel_moments(quantity: Integrand) -> tuple[Floats, Mask]:
+    """Two integrals, each adapted to its own mass: for exp(u) both lie far from the cavity's."""
+
+    def log_deviation(u: Floats, level: Floats, *parameters: Any) -> tuple[Floats, Floats]:
+        difference = quantity.function(u, *parameters)[0] - level
+        return np.log(np.minimum(np.abs(difference), LARGEST)), difference
+
+    def log_square(u: Floats, level: Floats, *parameters: Any) -> tuple[Floats, None]:
+        mean, var = quantity.function(u, *parameters)
+        return 2 * np.log(np.minimum(np.hypot(mean - level, np.sqrt(var)), LARGEST)), None
+
+    u = quantity.points(np.array([-1.0, 0.1, 1.0]))
+    typical = np.sort(filled(quantity.function(u, *quantity.parameters)[0], u), axis=0)[1]
+    typical[~np.isfinite(typical)] = 0.0
+    mean = typical + _expectation(quantity, log_deviation, typical, np.log(LARGEST))
+    var = _expectation(quantity, log_square, np.where(np.isfinite(mean), mean, 0.0), 2 * np.log(LARGEST))
+    return np.array([mean, np.where(np.isfinite(mean), var, np.inf)]), np.ones(quantity.size, dtype=bool)
+
+
+def _expectation(quantity: Integrand, function: Callable[..., Any], level: Floats, overflow: float) -> Floats:
+    """The integral of a function in logarithms; infinite if it reaches `overflow` where its mass lies."""
+    integrand = quantity._replace(function=function, parameters=(level, *quantity.parameters))
+    total = integrate(integrand, "the quantity")
+    u = quantity.mean + total.shift + np.array([[-5.0], [5.0]]) * np.sqrt(total.var)
+    overflows = (filled(function(u, *integrand.parameters)[0], u) >= overflow).any(axis=0)
+    return np.where(overflows, np.copysign(np.inf, total.sign), total.sign * np.exp(total.log_mass))

@@ -1,0 +1,194 @@
+"""Quick rules for smooth functions. Each says for which rows its error check passed.
+
+A tilt comes as an array (4, m) of the fields of `Tilted`, and moments as an array (2, m).
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.polynomial import hermite_e, polynomial
+
+from fgdsl.arrays import Floats, Mask
+from fgdsl.rules.quadrature_integrand import EPSILON, Integrand, filled
+from fgdsl.rules.threshold import LOG_ROOT_TWO_PI
+
+
+class Rule(NamedTuple):
+    """E f(x) ≈ weights @ f(nodes) for a standard normal x, to about 1e-9 if checks @ f(nodes) is within ±1."""
+
+    nodes: Floats
+    weights: Floats
+    checks: Floats
+
+
+def _hermite_rule() -> Rule:
+    """Seven Gauss-Hermite nodes, whose interpolating polynomial must predict a probe in each far tail."""
+    nodes, weights = hermite_e.hermegauss(7)
+    probes = np.array([-6.3, 6.3])
+    predict = np.vander(probes, 7) @ np.linalg.inv(np.vander(nodes))
+    checks = np.hstack([predict, -np.eye(2)]) / 1e-4
+    return Rule(np.append(nodes, probes), np.append(weights / weights.sum(), [0.0, 0.0]), checks)
+
+
+def _grid_rule(reach: float, points: int) -> Rule:
+    """The trapezoid rule for ∫ f(x) dx, where f must vanish at both ends and hold no high frequencies.
+
+    Two probes between the grid's points catch a periodic f that the grid would take for a slower one.
+    """
+    grid, step = np.linspace(-reach, reach, points, retstep=True)
+    probes = np.array([-0.618, 2.414]) * step
+    wave = 0.85 * np.pi * grid / step
+    on_grid = np.vstack([step * np.cos(wave), step * np.sin(wave), np.sinc((probes[:, None] - grid) / step)])
+    checks = np.hstack([on_grid, -np.eye(4, 2, k=-2)]) / 1e-7
+    ends = np.eye(points + 2)[[0, points - 1]] / 3e-10
+    return Rule(np.append(grid, probes), np.append(np.full(points, step), [0.0, 0.0]), np.vstack([checks, ends]))
+
+
+def _under_normal(rule: Rule) -> Rule:
+    density = np.exp(-0.5 * rule.nodes**2 - LOG_ROOT_TWO_PI)
+    return Rule(rule.nodes, rule.weights * density, rule.checks * density)
+
+
+HERMITE = _hermite_rule()
+CENTRE = 3  # the Hermite node at 0
+HERMITE_SUMS = np.vstack([hermite_e.hermevander(HERMITE.nodes, 2).T * HERMITE.weights, HERMITE.checks])
+
+REACH = 8.0
+GRID = _grid_rule(REACH, 65)
+GRID_SUMS = np.vstack([polynomial.polyvander(GRID.nodes, 2).T * GRID.weights, GRID.checks])
+NORMAL_GRID = _under_normal(_grid_rule(10.0, 81))
+MOVES = 12  # of the grid, for one row
+NEGLIGIBLE = -26.0  # a log density, relative to the peak
+
+STENCIL = np.sin(np.linspace(-np.pi / 2, np.pi / 2, 9))
+TAYLOR = np.linalg.inv(polynomial.polyvander(STENCIL, 8))
+RESCALINGS = 16  # of the stencil, for one row
+
+
+def hermite_tilt(factor: Integrand) -> tuple[Floats, Mask]:
+    """For a factor that changes little across the cavity."""
+    mean, sd = factor.mean, factor.sd
+    values = factor.at(factor.points(HERMITE.nodes))
+    level = values[CENTRE]
+    relative = values - level
+    sums = HERMITE_SUMS @ np.expm1(relative, out=relative)
+    mass = 1 + sums[0]
+    shift, second = sums[1] / mass, sums[2] / mass
+    narrowing = shift * shift - second
+    tilted = np.array([level + np.log1p(sums[0]), shift / sd, narrowing / (sd * sd), 1 - narrowing])
+    misfit = np.abs(sums[3]) + np.abs(sums[4])
+    passed = misfit <= np.minimum(1, 100 * (np.abs(shift) + np.abs(second)))
+
+    rounding = np.abs(level) + np.abs(mean * tilted[1])
+    faint = (shift * shift + np.abs(second) < 1e-7 * rounding) | (sd < 1e-8 * (1 + np.abs(mean)))
+    rows = np.flatnonzero(faint & (misfit <= 1))
+    if len(rows):
+        derivatives, found = _stencil_derivatives(factor.take(rows))
+        tilted[1:, rows[found]] = derivatives[:, found]
+        passed[rows[found]] = True
+    return tilted, passed
+
+
+def _stencil_derivatives(factor: Integrand) -> tuple[Floats, Mask]:
+    """Slope, curvature and shrink under a cavity so narrow that rounding hides how the log factor g bends in it.
+
+    With g as a polynomial fitted more widely, the slope is the tilted mean of g′, and the curvature −E g″ − Var g′.
+    """
+    coefficients, radius = _local_polynomial(factor)
+    scores = HERMITE.nodes[:7, None] * (factor.sd / radius)
+    slopes = polynomial.polyder(coefficients)
+    g, first, second = (
+        polynomial.polyval(scores, c, tensor=False) for c in (coefficients, slopes, polynomial.polyder(slopes))
+    )
+    shares = HERMITE.weights[:7, None] * np.exp(g)
+    shares /= shares.sum(axis=0)
+    slope = (shares * first).sum(axis=0)
+    curvature = -(shares * (second + (first - slope) ** 2)).sum(axis=0) / radius**2
+    return np.array([slope / radius, curvature, 1 - factor.sd**2 * curvature]), np.isfinite(radius)
+
+
+def _local_polynomial(factor: Integrand) -> tuple[Floats, Floats]:
+    """g(mean + radius·t) − g(mean) in powers of t, at a radius where it fits and stands out from rounding, or NaN."""
+    coefficients, radius = np.zeros((len(STENCIL), factor.size)), np.full(factor.size, np.nan)
+    rows, trial = np.arange(factor.size), np.maximum(0.1 + 1e-6 * np.abs(factor.mean), 32 * factor.sd)
+    for attempt in range(RESCALINGS):
+        part = factor.take(rows)
+        values = part.at(part.mean + STENCIL[:, None] * trial)
+        fit = TAYLOR @ (values - values[len(STENCIL) // 2])
+        size = np.abs(fit)
+        rounding = np.abs(values).max(axis=0) + size[1] * np.abs(part.mean) / trial
+        fits = np.isfinite(rounding) & (size[-1] + size[-2] <= 1e-7 * size[2] + 1e3 * EPSILON * rounding)
+        shrinking = np.isnan(radius[rows])
+        coefficients[1:, rows[fits]], radius[rows[fits]] = fit[1:, fits], trial[fits]
+        faint = (size[2] < 1e-5 * rounding) & (size[1] < 0.1 * rounding) & size.any(axis=0)
+        grow = fits & faint & (~shrinking | (attempt == 0))
+        again = grow | (~fits & shrinking & (trial >= 32 * part.sd))
+        rows, trial = rows[again], np.where(grow, trial * 8, trial / 8)[again]
+        if not len(rows):
+            break
+    return coefficients, radius
+
+
+def grid_tilt(factor: Integrand) -> tuple[Floats, Mask]:
+    """For a smooth tilted density. Where it has one mode, the grid moves and narrows until it holds just that."""
+    tilted, passed = np.empty((4, factor.size)), np.zeros(factor.size, dtype=bool)
+    rows, part, centre, unit = np.arange(factor.size), factor, factor.mean, factor.sd
+    for _ in range(MOVES):
+        tilted[:, rows], good, log_density = _tilt_on_grid(part, centre, unit)
+        passed[rows] = good
+        if good.all() or factor.cuts.size:  # a cut may mark a second mode, which a moved grid would leave behind
+            break
+        failed = np.flatnonzero(~good)
+        lower, upper, promising = _better_window(log_density[:-2, failed])
+        again = failed[promising]
+        if not len(again):
+            break
+        centre = centre[again] + unit[again] * (lower + upper)[promising] / 2
+        unit = unit[again] * (upper - lower)[promising] / (2 * REACH)
+        rows, part = rows[again], part.take(again)
+    return tilted, passed
+
+
+def _tilt_on_grid(factor: Integrand, centre: Floats, unit: Floats) -> tuple[Floats, Mask, Floats]:
+    """The tilt from the points centre + unit·nodes, its check, and the log density there relative to its peak."""
+    offset, ratio = (centre - factor.mean) / factor.sd, unit / factor.sd
+    scores = offset + GRID.nodes[:, None] * ratio
+    log_density = factor.at(centre + GRID.nodes[:, None] * unit) - 0.5 * scores * scores
+    peak = log_density.max(axis=0)
+    log_density -= peak
+    sums = GRID_SUMS @ np.exp(np.maximum(log_density, -100.0))  # underflow is slow
+    mass = sums[0]
+    middle = sums[1] / mass
+    shrink = (sums[2] / mass - middle * middle) * ratio * ratio
+    log_weight = peak + np.log(mass * ratio) - LOG_ROOT_TWO_PI
+    tilted = np.array([log_weight, (offset + ratio * middle) / factor.sd, (1 - shrink) / factor.sd**2, shrink])
+    return tilted, np.abs(sums[3:]).max(axis=0) <= mass, log_density
+
+
+def _better_window(log_density: Floats) -> tuple[Floats, Floats, Mask]:
+    """The stretch of the grid that holds the mass, extended where that reaches an end, and whether to try it."""
+    held = log_density > NEGLIGIBLE
+    step = GRID.nodes[1] - GRID.nodes[0]
+    lower = np.where(held[0], -4 * REACH, -REACH + step * (held.argmax(axis=0) - 1))
+    upper = np.where(held[-1], 4 * REACH, REACH - step * (held[::-1].argmax(axis=0) - 1))
+    rises, falls = log_density[1:] > log_density[:-1], log_density[1:] < log_density[:-1]
+    one_mode = ~(rises[1:] & falls[:-1]).any(axis=0) & held.any(axis=0)
+    return lower, upper, one_mode & (held[0] | held[-1] | (upper - lower < 1.4 * REACH))
+
+
+def fixed_moments(rule: Rule, quantity: Integrand) -> tuple[Floats, Mask]:
+    """The mean and variance of a quantity whose function gives them for each u."""
+    u = quantity.points(rule.nodes)
+    means, variances = (filled(values, u) for values in quantity.function(u, *quantity.parameters))
+    level = means[np.abs(rule.nodes).argmin()]
+    deviations = means - level
+    shift = rule.weights @ deviations
+    deviations -= shift
+    squares = deviations * deviations + variances
+    var, spread = rule.weights @ squares, rule.weights @ np.abs(deviations)
+    rounding = 1e8 * EPSILON * np.abs(level)
+    passed = np.abs(rule.checks @ deviations).max(axis=0) <= spread + rounding
+    passed &= np.abs(rule.checks @ squares).max(axis=0) <= var + 10 * spread * rounding
+    return np.array([level + shift, var]), passed & np.isfinite(var)
