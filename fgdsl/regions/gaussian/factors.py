@@ -87,3 +87,18 @@ def port(projection: Linear, label: str, time: Integers | None = None) -> Port:
 
 def query(projection: Linear, vector: bool = False) -> Query:
     return Query(projection, vector)
+
+
+@dataclass(frozen=True, eq=False)
+class Potential:
+    """The fixed factor exp(weighted_mean·u − precision·u²/2) on each projection u. Back ends never see one."""
+
+    projection: Linear
+    precision: Floats  # of any sign; like `weighted_mean`, of the projection's shape
+    weighted_mean: Floats
+
+
+def potential(projection: Linear, precision: Array | float, weighted_mean: Array | float) -> Potential:
+    projection = projection.broadcast(np.broadcast_shapes(np.shape(precision), np.shape(weighted_mean)))
+    parts = (np.broadcast_to(np.asarray(part, dtype=float), projection.shape) for part in (precision, weighted_mean))
+    return Potential(projection, *parts)

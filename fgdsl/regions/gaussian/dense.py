@@ -1,0 +1,213 @@
+"""The dense back end: one joint Gaussian over all unknowns. It suits regressions, kernels and anything small."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import cached_property
+
+import numpy as np
+
+from fgdsl.arrays import MEMORY_LIMIT, Floats, Integers
+from fgdsl.errors import element
+from fgdsl.regions.gaussian import dense_prior
+from fgdsl.regions.gaussian.belief import Improper, Sites
+from fgdsl.regions.gaussian.dense_joint import Joint, Product, multiply
+from fgdsl.regions.gaussian.dense_rows import BLOCK_ROWS, Block, Design, cost_of
+from fgdsl.regions.gaussian.factors import Form, Port, Query
+from fgdsl.regions.gaussian.independent import log_peak, precision_of, residuals
+from fgdsl.rules.messages import Marginal, Moments, Site
+
+Sited = list[tuple[Design, Site]]
+
+DOMINATED = 1e-6  # a cavity with a smaller share of its marginal's precision is not found by division
+NO_SHARE = 1e-24
+
+
+def cost(form: Form) -> float:
+    """The flops of one solve, or infinity if it would not fit in memory."""
+    size = form.size
+    noiseless = sum(each.mean.size for each in form.observations if not each.noise.full and not each.noise.spread.all())
+    if 8 * size * (8 * size + 4 * noiseless) > MEMORY_LIMIT:
+        return math.inf
+    passes = [each.mean for each in form.observations] + [each.projection for each in form.ports] * 2
+    return 4.0 * size**3 + 30.0 * noiseless * size**2 + sum(cost_of(linear, size)[0] for linear in passes)
+
+
+def prepare(form: Form, budget: float, filtering: bool = False) -> DenseSolver | None:
+    flops = cost(form)
+    return None if filtering or flops > budget or math.isinf(flops) else DenseSolver(form, flops)
+
+
+class DenseSolver:
+    name = "dense"
+    exact = True
+
+    def __init__(self, form: Form, flops: float) -> None:
+        self.form, self.cost = form, flops
+        self.designs = {port: Design(port.projection, form) for port in form.ports}
+
+    def solve(self, sites: Sites) -> DenseBelief:
+        sited = self.sited(sites)
+        return DenseBelief(
+            self, multiply(self.base[0], lambda: _pieces(sited)).joint if sited else self._alone(), sites
+        )
+
+    @property
+    def suits_blocks(self) -> bool:
+        """Whether there are many rows, and revising the belief costs less than a block of them."""
+        rows = sum(design.size for design in self.designs.values())
+        flops = sum(design.cost for design in self.designs.values())
+        return rows >= BLOCK_ROWS // 2 and flops * min(1, BLOCK_ROWS / rows) >= 16.0 * self.form.size**3
+
+    def sited(self, sites: Sites) -> Sited:
+        """Everything that is not in the base joint."""
+        return self.base[1] + [(self.designs[port], site) for port, site in sites.items()]
+
+    def _alone(self) -> Joint:
+        if self.base[0].flat:
+            raise Improper
+        return self.base[0]
+
+    @cached_property
+    def base(self) -> tuple[Joint, Sited]:
+        """The joint without sites. Observations are left pending when only sites can make it proper."""
+        joint, noisy = _restricted_prior(self.form)
+        if noisy:
+            with suppress(Improper):
+                return multiply(joint, lambda: _pieces(noisy)).joint, []
+        return joint, noisy
+
+
+def _restricted_prior(form: Form) -> tuple[Joint, Sited]:
+    """The definitions with the noiseless observations, and the noisy observations as sites."""
+    joint, hidden = dense_prior.prior(form)
+    noisy: Sited = []
+    noiseless: list[tuple[str, Design, Integers]] = []
+    for observation in form.observations:
+        error, var = residuals(observation.value, observation.mean, observation.noise)
+        design = Design(error, form)
+        joint.log_scale += log_peak(var, error.size)
+        precision = np.broadcast_to(precision_of(var), error.shape).reshape(-1)
+        if var.any():
+            noisy.append((design, Site(precision, np.broadcast_to(0.0, error.size))))
+        if not var.all():
+            noiseless.append((observation.label, design, np.flatnonzero(np.broadcast_to(var == 0, error.shape))))
+    if not noiseless:
+        return joint, noisy
+
+    def name(number: int) -> str:
+        label, design, row = [(label, design, row) for label, design, rows in noiseless for row in rows][number]
+        return element(label, np.unravel_index(row, design.shape))
+
+    blocks = [design.block(rows) for _, design, rows in noiseless]
+    matrix = np.concatenate([block.matrix(form.size) for block in blocks])
+    values = -np.concatenate([block.at(np.zeros(form.size)) for block in blocks])
+    return dense_prior.restrict(joint, hidden, matrix, values, name), noisy
+
+
+def _pieces(sited: Sited) -> Iterator[tuple[Block, Site]]:
+    for design, (precision, weighted_mean) in sited:
+        for rows in design.stretches():
+            yield design.block(rows), Site(precision[rows], weighted_mean[rows])
+
+
+def _divided(marginal: Moments, site: Site) -> tuple[Moments, Floats]:
+    """The cavities, and the share of the marginal's precision that each has."""
+    share = 1 - site.precision * marginal.var
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return Moments((marginal.mean - marginal.var * site.weighted_mean) / share, marginal.var / share), share
+
+
+class DenseBelief:
+    def __init__(self, solver: DenseSolver, joint: Joint, sites: Sites) -> None:
+        self.solver, self.joint, self.sites = solver, joint, sites
+
+    @property
+    def log_normaliser(self) -> float:
+        return self.joint.log_scale
+
+    def marginal(self, query: Query) -> Marginal:
+        design = Design(query.projection, self.solver.form)
+        mean, var = self._moments(design)
+        return Marginal(mean.reshape(design.shape), var.reshape(design.shape), lambda: self._cov(design))
+
+    def cavity(self, port: Port) -> Moments:
+        marginal = self._moments(self.solver.designs[port])
+        if port not in self.sites:
+            return marginal
+        cavity, share = _divided(marginal, self.sites[port])
+        if share.min(initial=1.0) < DOMINATED and len(rows := np.flatnonzero(np.abs(share) < DOMINATED)):
+            cavity.mean[rows], cavity.var[rows] = self._left_out(port, rows)
+        return cavity
+
+    def _moments(self, design: Design) -> Moments:
+        if 0 < design.size <= BLOCK_ROWS:
+            return self.joint.moments(design.block(slice(0, BLOCK_ROWS)))
+        mean, var = np.empty((2, design.size))
+        for rows in design.stretches():
+            mean[rows], var[rows] = self.joint.moments(design.block(rows))
+        return Moments(mean, var)
+
+    def _cov(self, design: Design) -> Floats:
+        width = design.shape[-1]
+        cov = np.empty((design.size, width))
+        for rows in design.stretches(max(width, 1)):
+            loadings = design.block(rows).loadings(self.joint.root).T
+            vectors = loadings.reshape(len(loadings) // width, width, self.joint.rank)
+            cov[rows] = (vectors @ vectors.swapaxes(1, 2)).reshape(-1, width)
+        return cov.reshape(*design.shape, width)
+
+    @cached_property
+    def _product(self) -> Product:
+        sited = self.solver.sited(self.sites)
+        return multiply(self.solver.base[0], lambda: _pieces(sited))
+
+    def _left_out(self, port: Port, own: Integers) -> Moments:
+        """Cavities from sums that leave the row's own site out: all other curvature and slope, along its direction."""
+        (joint, shift, change), flat = self._product, self.solver.base[0].flat
+        block = self.solver.designs[port].block(own)
+        directions = block.loadings(joint.root).T
+        var = np.einsum("rk,rk->r", directions, directions)
+        links = directions @ change[:, flat:]
+        curvature, slope = np.einsum("rk,rk->r", links, links), -links @ shift[flat:]
+        for design, (precision, weighted_mean) in self.solver.sited(self.sites):
+            for rows in design.stretches():
+                others = design.block(rows)
+                links = directions @ others.loadings(joint.root)
+                if design is self.solver.designs[port]:
+                    inside = (rows.start <= own) & (own < rows.stop)
+                    links[inside, own[inside] - rows.start] = 0
+                curvature += links**2 @ precision[rows]
+                slope += links @ (weighted_mean[rows] - precision[rows] * others.at(joint.mean))
+        gain = np.divide(var, curvature, out=np.zeros_like(var), where=np.abs(curvature) > NO_SHARE * var)
+        return Moments(block.at(joint.mean) + gain * slope, np.where(gain != 0, gain * var, np.inf))
+
+
+class Running:
+    """A belief that takes in changed sites one block at a time, for the cost of that block."""
+
+    def __init__(self, solver: DenseSolver, sites: Sites) -> None:
+        self.solver, self.joint = solver, solver.solve(sites).joint
+        self._shift, self._change = np.zeros(self.joint.rank), np.eye(self.joint.rank)
+
+    def cavity(self, port: Port, rows: slice, site: Site) -> Moments:
+        return _divided(self.joint.moments(self.solver.designs[port].block(rows)), site)[0]
+
+    def revise(self, differences: Mapping[Port, tuple[slice, Site]]) -> None:
+        """Raises `Improper`, and is then unchanged."""
+        pieces = [(self.solver.designs[port].block(rows), site) for port, (rows, site) in differences.items()]
+        self.joint, shift, change = multiply(self.joint, lambda: pieces)
+        self._shift, self._change = self._shift + shift @ self._change, change @ self._change
+
+    def moved(self) -> float:
+        """How far the mean, in deviations, or the covariance, relatively, has moved since the last call."""
+        identity = np.eye(self.joint.rank)
+        stretch = np.abs(self._change.T @ self._change - identity).max(initial=0)
+        distance = max(np.abs(self._shift).max(initial=0), stretch)
+        self._shift, self._change = np.zeros(self.joint.rank), identity
+        return float(distance)
+
+    def belief(self, sites: Sites) -> DenseBelief:
+        return DenseBelief(self.solver, self.joint, sites)

@@ -1,0 +1,189 @@
+"""A joint Gaussian held by a square root of its covariance, and its product with sites.
+
+The product factors I + LᵀWL for the root L, so no covariance is ever inverted and a site may be negative.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from scipy.linalg import blas, lapack
+
+from fgdsl.arrays import Floats
+from fgdsl.regions.gaussian.belief import Improper
+from fgdsl.regions.gaussian.dense_rows import Block, gram
+from fgdsl.rules.messages import Moments, Site
+
+Pieces = Callable[[], Iterable[tuple[Block, Site]]]  # rows with their sites, which can be gone through again
+
+LOG_TWO_PI = math.log(2 * math.pi)
+TRUSTED_INFLATION = 1e5  # rounding errors may grow by this much in one factorisation
+TRUSTED_IF_SCATTERED = 1e8  # where the careful way is far slower
+SINGULAR_INFLATION = 1e26  # a flat direction so loosely held is held by rounding alone
+PRECONDITIONING_SHIFT = 1e-11  # above the rounding of a Gram matrix; it picks a basis and never reaches the answer
+ATTEMPTS = 6
+LONG_STEP = 1e5  # squared deviations; after a longer step the mean is refined
+
+
+@dataclass(eq=False)
+class Joint:
+    """x = mean + root @ ξ, times exp(log_scale). The first `flat` entries of ξ are flat, the rest standard normal."""
+
+    mean: Floats
+    root: Floats
+    log_scale: float = 0.0
+    flat: int = 0
+    scales: Floats | None = None  # the root's diagonal, if it has no other entries
+
+    @property
+    def rank(self) -> int:
+        return self.root.shape[1]
+
+    @cached_property
+    def cov(self) -> Floats:
+        return self.root @ self.root.T
+
+    def moments(self, block: Block) -> Moments:
+        if block.scattered:
+            var, apart = block.quadratic(self.cov)
+            if (var * TRUSTED_IF_SCATTERED >= apart).all():
+                return Moments(block.at(self.mean), var)
+        loadings = block.loadings(self.root)
+        return Moments(block.at(self.mean), np.einsum("kr,kr->r", loadings, loadings))
+
+
+class Product(NamedTuple):
+    """A joint after an update. The old ξ is shift + change.T @ the new ξ."""
+
+    joint: Joint
+    shift: Floats
+    change: Floats
+
+
+class _Equations(NamedTuple):
+    """The sites as a function of ξ: log_weight + pull·ξ − ξᵀ precision ξ / 2."""
+
+    log_weight: float
+    pull: Floats
+    precision: Floats
+    magnitude: Floats | None  # of the terms behind each diagonal entry, if they can cancel
+
+
+def multiply(joint: Joint, pieces: Pieces) -> Product:
+    """The joint times the sites. Raises `Improper`."""
+    equations = _equations(joint, pieces, may_scatter=True)
+    if not joint.rank:
+        return Product(Joint(joint.mean, joint.root, joint.log_scale + equations.log_weight), np.empty(0), np.eye(0))
+    equations.precision.flat[joint.flat * (joint.rank + 1) :: joint.rank + 1] += 1
+    change = _inverse_root(equations.precision)
+    trusted = change is not None and _is_trusted(change, equations)
+    if change is not None and trusted:
+        root = _times(change, joint.root) if joint.scales is None else change.T * joint.scales[:, None]
+    else:
+        change, root = _rebased(joint, pieces, equations)
+    step = change @ equations.pull
+    gain = step @ step
+    mean, shift, log_weight = joint.mean + root @ step, step @ change, equations.log_weight + gain / 2
+    if gain > LONG_STEP or not trusted:
+        mean, shift, log_weight = _refined(Product(Joint(mean, root), shift, change), joint.flat, pieces)
+    log_volume = np.log(change.diagonal()).sum() + joint.flat * LOG_TWO_PI / 2
+    return Product(Joint(mean, root, float(joint.log_scale + log_weight + log_volume)), shift, change)
+
+
+def _expanded(block: Block, site: Site, x: Floats) -> tuple[float, Floats]:
+    """The sites' log weight at x, and their slopes there."""
+    centre = block.at(x)
+    slope = site.weighted_mean - site.precision * centre
+    return float(centre @ (site.weighted_mean + slope)) / 2, slope
+
+
+def _equations(joint: Joint, pieces: Pieces, may_scatter: bool) -> _Equations:
+    root, size = joint.root, len(joint.mean)
+    log_weight, pull, precision = 0.0, np.zeros(joint.rank), np.zeros((joint.rank, joint.rank))
+    half, gradient = None, np.zeros(size)
+    for block, site in pieces():
+        value, slope = _expanded(block, site, joint.mean)
+        log_weight += value
+        if block.scattered and may_scatter:
+            half = np.zeros((size, size)) if half is None else half
+            block.scatter(site.precision, half)
+            gradient += block.transposed(slope, size)
+        else:
+            loadings = block.loadings(root)
+            pull += loadings @ slope
+            precision += gram(loadings, site.precision)
+    if half is None:
+        return _Equations(log_weight, pull, precision, None)
+    whole = half + half.T
+    precision += root.T @ whole @ root if joint.scales is None else whole * np.outer(joint.scales, joint.scales)
+    magnitude = np.einsum("i,ik,ik->k", np.abs(whole.diagonal()), root, root)
+    return _Equations(log_weight, pull + gradient @ root, precision, magnitude)
+
+
+def _inverse_root(precision: Floats) -> Floats | None:
+    """The inverse of the lower Cholesky factor, if there is one."""
+    factor, failed = lapack.dpotrf(precision.T, lower=True)
+    return None if failed else lapack.dtrtri(factor, lower=True, overwrite_c=True)[0]
+
+
+def _times(triangle: Floats, root: Floats) -> Floats:
+    """root @ triangle.T"""
+    return blas.dtrmm(1.0, triangle, root.T, lower=True).T
+
+
+def _magnitude(equations: _Equations) -> Floats:
+    diagonal = equations.precision.diagonal()
+    return diagonal if equations.magnitude is None else np.maximum(diagonal, equations.magnitude)
+
+
+def _inflation(change: Floats, equations: _Equations) -> Floats:
+    """By how much the rounding of the precision grows in each variance."""
+    return np.einsum("jk,jk,k->k", change, change, _magnitude(equations))
+
+
+def _is_trusted(change: Floats, equations: _Equations) -> bool:
+    limit = TRUSTED_INFLATION if equations.magnitude is None else TRUSTED_IF_SCATTERED
+    return bool(_inflation(change, equations).max() < limit)
+
+
+def _rebased(joint: Joint, pieces: Pieces, original: _Equations) -> tuple[Floats, Floats]:
+    """The change and root for ill-conditioned equations, by shifted CholeskyQR.
+
+    A rough factor gives a better basis, in which the equations are formed afresh from the rows.
+    """
+    change, root, equations = np.eye(joint.rank), joint.root, original
+    for _ in range(ATTEMPTS):
+        rough = _inverse_root(equations.precision + np.diag(PRECONDITIONING_SHIFT * _magnitude(equations)))
+        if rough is None:
+            break
+        change, root = rough @ change, _times(rough, root)
+        equations = _equations(Joint(joint.mean, root), pieces, may_scatter=False)
+        equations.precision[...] += change[:, joint.flat :] @ change[:, joint.flat :].T
+        last = _inverse_root(equations.precision)
+        if last is not None and _is_trusted(last, equations):
+            change = last @ change
+            if (_inflation(change, original)[: joint.flat] < SINGULAR_INFLATION).all():
+                return change, _times(last, root)
+            break
+    raise Improper
+
+
+def _refined(product: Product, flat: int, pieces: Pieces) -> tuple[Floats, Floats, float]:
+    """Newton's steps from the rows' own residuals. Gives the mean, the shift and the log weight there."""
+    mean, root, shift, change = product.joint.mean, product.joint.root, product.shift, product.change
+    for _ in range(ATTEMPTS):
+        log_weight, gradient = -float(shift[flat:] @ shift[flat:]) / 2, np.zeros(len(mean))
+        for block, site in pieces():
+            value, slope = _expanded(block, site, mean)
+            log_weight += value
+            gradient += block.transposed(slope, len(mean))
+        step = gradient @ root - change[:, flat:] @ shift[flat:]
+        mean, shift = mean + root @ step, shift + step @ change
+        if step @ step < 1:
+            break
+    return mean, shift, log_weight + float(step @ step) / 2

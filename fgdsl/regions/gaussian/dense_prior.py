@@ -1,0 +1,196 @@
+"""The joint Gaussian of a form's definitions, and its restriction to noiseless observations."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+from scipy.linalg import blas, lapack, solve_triangular
+
+from fgdsl.arrays import Floats, Integers, Mask, Shape
+from fgdsl.errors import InferenceError
+from fgdsl.regions.gaussian.dense_joint import LOG_TWO_PI, Joint
+from fgdsl.regions.gaussian.dense_rows import Design
+from fgdsl.regions.gaussian.factors import Definition, Form
+from fgdsl.rules.normal import Noise
+
+EPSILON = float(np.finfo(float).eps)
+CANCELLED = 1e-13  # a sum this small beside its terms is zero
+AGREEMENT = 1e-9  # of redundant observations, relative to the numbers in them
+ELIGIBLE = 1e-3  # a row may be the next pivot if it is this large beside the largest
+
+
+def prior(form: Form) -> tuple[Joint, Floats]:
+    """The joint, and for each unknown the deviation that the rounding of singular covariances could hide."""
+    size = form.size
+    targets = [_targets(definition, form) for definition in form.definitions]
+    is_flat = np.repeat([v.flat for v in form.variables], [v.size for v in form.variables]).astype(bool)
+    for target in targets:
+        is_flat[target] = False
+    flat = np.flatnonzero(is_flat)
+    columns = np.zeros((size, size + 2))  # the mean, the hidden deviation, and the root
+    columns[flat, np.arange(2, 2 + len(flat))] = 1
+    used = 2 + len(flat)
+    for definition, target in zip(form.definitions, targets, strict=True):
+        columns[target, 0] = np.broadcast_to(definition.mean.offset, definition.target.shape).ravel()
+        used = _add_noise(columns, used, target, definition.noise, definition.target.shape)
+    columns = columns[:, :used]
+    if any(definition.mean.terms for definition in form.definitions):
+        columns = _propagated(columns, form, targets)
+    root = np.ascontiguousarray(columns[:, 2:])
+    diagonal = root.shape == (size, size) and np.count_nonzero(root) == np.count_nonzero(root.diagonal())
+    return Joint(columns[:, 0].copy(), root, 0.0, len(flat), root.diagonal() if diagonal else None), abs(columns[:, 1])
+
+
+def _targets(definition: Definition, form: Form) -> Integers:
+    ((variable, _, positions),) = definition.target.terms
+    return np.broadcast_to(positions[..., 0], definition.target.shape).ravel() + form.starts[variable]
+
+
+def _add_noise(columns: Floats, used: int, target: Integers, noise: Noise, shape: Shape) -> int:
+    """Write the noise's root after the `used` columns, and return how many are used then."""
+    if not noise.full:
+        deviations = np.broadcast_to(np.sqrt(noise.spread), shape).ravel()
+        (noisy,) = deviations.nonzero()
+        columns[target[noisy], np.arange(used, used + len(noisy))] = deviations[noisy]
+        return used + len(noisy)
+    if not len(target):
+        return used
+    roots = {index: _pivoted_root(noise.spread[index]) for index in np.ndindex(noise.spread.shape[:-2])}
+    keys = np.broadcast_to(np.arange(len(roots)).reshape(noise.spread.shape[:-2]), shape[:-1]).ravel()
+    distinct = list(roots.values())
+    for vector, key in zip(target.reshape(-1, shape[-1]), keys, strict=True):
+        root, hidden = distinct[key]
+        columns[vector, 1], columns[vector, used : used + root.shape[1]] = hidden, root
+        used += root.shape[1]
+    return used
+
+
+def _pivoted_root(cov: Floats) -> tuple[Floats, Floats]:
+    """A root with as many columns as the rank, which is judged on correlations so that units do not matter."""
+    deviations = np.sqrt(np.maximum(cov.diagonal(), 0))
+    inverse = np.divide(1, deviations, out=np.zeros(len(cov)), where=deviations > 0)
+    tolerance = 4 * math.sqrt(len(cov)) * EPSILON
+    factor, order, rank, _ = lapack.dpstrf((cov * inverse * inverse[:, None]).T, tolerance, lower=1, overwrite_a=True)
+    root = np.tril(factor[:, :rank])[np.argsort(order)]
+    root *= deviations[:, None]
+    return root, deviations * (10 * math.sqrt(tolerance) if rank < len(cov) else 0)
+
+
+def _propagated(columns: Floats, form: Form, targets: list[Integers]) -> Floats:
+    """Solve x = gains @ x + columns, parents before children."""
+    gains = np.zeros((form.size, form.size))
+    for definition, target in zip(form.definitions, targets, strict=True):
+        if definition.mean.terms:
+            gains[target] = Design(definition.mean, form).block(slice(None)).matrix(form.size)
+    order = _parents_first(gains != 0)
+    ordered = -gains[np.ix_(order, order)]
+    columns[order] = solve_triangular(ordered, columns[order], lower=True, unit_diagonal=True, check_finite=False)
+    return columns
+
+
+def _parents_first(reads: Mask) -> Integers:
+    waiting = reads.sum(axis=1)
+    if not np.triu(reads).any():
+        return np.arange(len(reads))
+    read_by, levels = np.ascontiguousarray(reads.T), []
+    while len(ready := np.flatnonzero(waiting == 0)):
+        levels.append(ready)
+        waiting[ready] = -1
+        waiting -= read_by[ready].sum(axis=0)
+    if (waiting > 0).any():
+        raise InferenceError("the definitions form a cycle")
+    return np.concatenate(levels)
+
+
+def restrict(joint: Joint, hidden: Floats, matrix: Floats, values: Floats, name: Callable[[int], str]) -> Joint:
+    """The joint times δ(matrix @ x − values). Of redundant rows, the earlier count."""
+    tableau = _Tableau(joint, matrix, values)
+    while tableau.pin_flat() or tableau.pin_normal():
+        pass
+    count = len(values)
+    allowed = AGREEMENT * tableau.centre_size[:count] + np.abs(matrix) @ hidden + CANCELLED * tableau.reach[:count]
+    broken = np.abs(tableau.centre[:count]) > allowed
+    if broken.any():
+        raise InferenceError(
+            f"{name(int(broken.argmax()))} is impossible: it has no noise, and contradicts the rest of the model and data"
+        )
+    return tableau.joint(count)
+
+
+class _Tableau:
+    """The constraints, then the unknowns, as centre + flat @ ξ₀ + normal @ ξ₁. Each pinned row removes one ξ.
+
+    `centre_size`, `flat_size` and `reach` are the sizes of the terms behind these, which tell zero from small.
+    """
+
+    def __init__(self, joint: Joint, matrix: Floats, values: Floats) -> None:
+        def stacked(rows: Floats, array: Floats) -> Floats:
+            return np.concatenate([rows @ array, array])
+
+        flat, normal, magnitudes = joint.root[:, : joint.flat], joint.root[:, joint.flat :], np.abs(matrix)
+        self.count, self.log_scale = len(values), joint.log_scale
+        self.centre, self.centre_size = stacked(matrix, joint.mean), stacked(magnitudes, np.abs(joint.mean))
+        self.centre[: self.count] -= values
+        self.centre_size[: self.count] += np.abs(values)
+        self.flat, self.flat_size = stacked(matrix, flat), stacked(magnitudes, np.abs(flat))
+        self.normal = np.asfortranarray(stacked(matrix, normal))
+        self.reach = stacked(magnitudes, _norms(normal))
+
+    def pin_flat(self) -> bool:
+        """Solve one constraint for a flat ξ, if any reads one."""
+        self.flat[np.abs(self.flat) <= CANCELLED * self.flat_size] = 0
+        constraints = np.abs(self.flat[: self.count])
+        row = _pivot_row(constraints.max(axis=1, initial=0), self.flat_size[: self.count].max(axis=1, initial=0), 0)
+        if row is None:
+            return False
+        column = constraints[row].argmax()
+        self.log_scale -= math.log(constraints[row, column])
+        gains = self.flat[:, column] / self.flat[row, column]
+        self.reach = np.maximum(self.reach, np.abs(gains) * self.reach[row])
+        self.flat_size = np.delete(np.maximum(self.flat_size, np.abs(np.outer(gains, self.flat[row]))), column, axis=1)
+        self.flat = np.delete(self.flat - np.outer(gains, self.flat[row]), column, axis=1)
+        self.normal -= np.outer(gains, self.normal[row])
+        self._move(gains, row)
+        return True
+
+    def pin_normal(self) -> bool:
+        """Condition on one constraint: reflect ξ₁ so that the row reads only its last entry, and drop that."""
+        deviations = _norms(self.normal[: self.count])
+        row = _pivot_row(deviations, self.reach[: self.count], CANCELLED)
+        if row is None:
+            return False
+        deviation, largest = deviations[row], np.abs(self.normal[row]).argmax()
+        self.log_scale -= (LOG_TWO_PI + (self.centre[row] / deviation) ** 2) / 2 + math.log(deviation)
+        self.normal[:, [largest, -1]] = self.normal[:, [-1, largest]]  # which keeps small columns accurate
+        mirror = self.normal[row] / deviation
+        along = self.normal @ mirror
+        self._move(along / deviation, row)
+        along += math.copysign(1, mirror[-1]) * self.normal[:, -1]
+        self.normal = self.normal[:, :-1]
+        if self.normal.size:
+            self.normal = blas.dger(-1 / (1 + abs(mirror[-1])), along, mirror[:-1], a=self.normal, overwrite_a=True)
+        self.normal[row] = 0
+        return True
+
+    def _move(self, gains: Floats, row: int) -> None:
+        self.centre_size = np.maximum(self.centre_size, np.minimum(np.abs(gains), 1 / ELIGIBLE) * self.centre_size[row])
+        self.centre = self.centre - gains * self.centre[row]
+
+    def joint(self, count: int) -> Joint:
+        normal = self.normal[count:]
+        normal[_norms(normal) <= 8 * EPSILON * self.reach[count:]] = 0
+        root = np.ascontiguousarray(np.hstack([self.flat[count:], normal]))
+        return Joint(self.centre[count:], root, self.log_scale, self.flat.shape[1])
+
+
+def _norms(rows: Floats) -> Floats:
+    return np.sqrt(np.einsum("ik,ik->i", rows, rows))
+
+
+def _pivot_row(remainders: Floats, sizes: Floats, zero: float) -> int | None:
+    """The first row that is nearly as far from redundant as any, unless all are redundant."""
+    shares = np.divide(remainders, sizes, out=np.zeros_like(sizes), where=sizes > 0)
+    best = shares.max(initial=0)
+    return int(np.argmax(shares >= max(ELIGIBLE * best, zero))) if best > zero else None

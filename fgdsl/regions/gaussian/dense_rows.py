@@ -1,0 +1,183 @@
+"""The entries of a `Linear` as rows over a form's unknowns, handed out in blocks that fit the cache."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from fgdsl.arrays import Array, Floats, Integers, Shape
+from fgdsl.regions.gaussian.factors import Form
+from fgdsl.regions.gaussian.linear import Linear
+
+BLOCK_ROWS = 8192
+GATHER_FLOPS = 30  # what BLAS gets done while numpy gathers one number of a row
+SCATTER_FLOPS = 200  # and while it reads or adds one number anywhere in a matrix
+CALL_FLOPS = 2e6  # and during the extra calls that scattering takes
+
+
+@dataclass(eq=False, slots=True)
+class Block:
+    """Row r is offset[r] + Σⱼ shared[j, r]·x[columns[j]] + Σⱼ values[j, r]·x[positions[j, r]]."""
+
+    shared: Floats
+    columns: Integers
+    values: Floats
+    positions: Integers
+    offset: Floats
+    scattered: bool  # whether to work through the unknowns' own covariance, entry by entry
+    _last: tuple[Floats, Floats] | None = None
+
+    def at(self, x: Floats) -> Floats:
+        total = x[self.columns] @ self.shared
+        if len(self.values):
+            total += np.einsum("jr,jr->r", self.values, x[self.positions])
+        total += self.offset
+        return total
+
+    def transposed(self, weights: Floats, size: int) -> Floats:
+        """Σᵣ weights[r]·row r."""
+        total = np.zeros(size)
+        np.add.at(total, self.columns, self.shared @ weights)
+        np.add.at(total, self.positions.ravel(), (self.values * weights).ravel())
+        return total
+
+    def matrix(self, size: int) -> Floats:
+        """(rows, size)."""
+        count = self.shared.shape[1]
+        total, starts = np.zeros(count * size), np.arange(count) * size
+        np.add.at(total, (self.columns[:, None] + starts).ravel(), self.shared.ravel())
+        np.add.at(total, (self.positions + starts).ravel(), self.values.ravel())
+        return total.reshape(count, size)
+
+    def loadings(self, root: Floats) -> Floats:
+        """(rank, rows): how the rows depend on ξ when x = root @ ξ."""
+        if self._last is None or self._last[0] is not root:
+            self._last = root, self._loadings(root)
+        return self._last[1]
+
+    def _loadings(self, root: Floats) -> Floats:
+        if not len(self.values):
+            return root[self.columns].T @ self.shared
+        if len(self.values) * GATHER_FLOPS > 2 * len(root):
+            return root.T @ self.matrix(len(root)).T
+        total = root[self.positions[0]]
+        total *= self.values[0, :, None]
+        for values, positions in zip(self.values[1:], self.positions[1:], strict=True):
+            total += root[positions] * values[:, None]
+        if len(self.columns):
+            total += self.shared.T @ root[self.columns]
+        return total.T
+
+    def scatter(self, weights: Floats, half: Floats) -> None:
+        """Add to `half`, so that half + halfᵀ grows by Σᵣ weights[r]·(row r)(row r)ᵀ."""
+        size, entries = len(half), half.reshape(-1)
+        np.add.at(half, np.ix_(self.columns, self.columns), gram(self.shared, weights) / 2)
+        for slot, (values, positions) in enumerate(zip(self.values, self.positions, strict=True)):
+            weighted, starts = values * weights, positions * size
+            np.add.at(entries, starts + positions, weighted * values / 2)
+            np.add.at(entries, (starts + self.positions[:slot]).ravel(), (weighted * self.values[:slot]).ravel())
+            np.add.at(entries, (starts + self.columns[:, None]).ravel(), (weighted * self.shared).ravel())
+
+    def quadratic(self, cov: Floats) -> tuple[Floats, Floats]:
+        """Each row's variance, and what it would be if the gathered unknowns were independent of all others."""
+        size, entries = len(cov), cov.reshape(-1)
+        apart = np.einsum("jr,jr->r", cov[np.ix_(self.columns, self.columns)] @ self.shared, self.shared)
+        apart = np.abs(apart) + np.einsum("jr,jr,jr->r", self.values, self.values, cov.diagonal()[self.positions])
+        cross = np.zeros_like(apart)
+        for slot, (values, positions) in enumerate(zip(self.values, self.positions, strict=True)):
+            starts = positions * size
+            if slot:
+                cross += values * np.einsum("jr,jr->r", self.values[:slot], entries[starts + self.positions[:slot]])
+            if len(self.columns):
+                cross += values * np.einsum("jr,jr->r", self.shared, entries[starts + self.columns[:, None]])
+        return apart + 2 * cross, apart
+
+
+class Design:
+    """Terms that read the same unknowns in every row stay a dense matrix, which is never copied whole."""
+
+    def __init__(self, linear: Linear, form: Form) -> None:
+        self.shape, self.size = linear.shape, linear.size
+        self._offset = linear.offset[..., None]
+        self._shared, self._gathered, columns = [], [], [np.empty(0, np.intp)]
+        for variable, coefficients, positions in linear.terms:
+            if math.prod(positions.shape[:-1]) == 1:
+                self._shared.append(coefficients)
+                columns.append(positions.ravel() + form.starts[variable])
+            else:
+                self._gathered.append((coefficients, positions, form.starts[variable]))
+        self._columns = np.concatenate(columns)
+        self.cost, self.scattered = cost_of(linear, form.size)
+        self._last: tuple[slice | None, Block | None] = None, None
+
+    def stretches(self, multiple: int = 1) -> Iterator[slice]:
+        length = max(1, BLOCK_ROWS // multiple) * multiple
+        return (slice(start, start + length) for start in range(0, self.size, length))
+
+    def block(self, rows: slice | Integers) -> Block:
+        last_rows, block = self._last
+        if not isinstance(rows, slice):
+            return self._block(rows, len(rows))
+        if block is None or rows != last_rows:
+            block = self._block(rows, len(range(self.size)[rows]))
+            self._last = rows, block
+        return block
+
+    def _block(self, rows: slice | Integers, count: int) -> Block:
+        def side_by_side(arrays: list[Array]) -> Array:
+            if len(arrays) == 1 and arrays[0].shape[1] == count:
+                return arrays[0]
+            joined = np.empty((sum(map(len, arrays)), count), arrays[0].dtype if arrays else np.intp)
+            start = 0
+            for array in arrays:
+                joined[start : start + len(array)] = array
+                start += len(array)
+            return joined
+
+        def pick(array: Array) -> Array:
+            return _pick(array, self.shape, rows)
+
+        return Block(
+            side_by_side([pick(coefficients) for coefficients in self._shared]),
+            self._columns,
+            side_by_side([pick(coefficients) for coefficients, _, _ in self._gathered]),
+            side_by_side([pick(positions) + start for _, positions, start in self._gathered]),
+            pick(self._offset)[0],
+            self.scattered,
+        )
+
+
+def _pick(array: Array, shape: Shape, rows: slice | Integers) -> Array:
+    """(width, rows) of an array that broadcasts to (*shape, width); (width, 1) if all rows are alike."""
+    count, width = math.prod(array.shape[:-1]), array.shape[-1]
+    if count == 1:
+        return array.reshape(width, 1)
+    if array.shape[:-1] == shape and (array.ndim == 2 or array.flags.c_contiguous):
+        return array.reshape(count, width)[rows].T
+    numbers = np.arange(*rows.indices(math.prod(shape))) if isinstance(rows, slice) else rows
+    if not len(numbers):
+        return np.empty((width, 0), array.dtype)
+    return np.broadcast_to(array, (*shape, width))[np.unravel_index(numbers, shape)].T
+
+
+def cost_of(linear: Linear, size: int) -> tuple[float, bool]:
+    """The flops of one pass over the rows, and whether scattering them is the cheaper way."""
+    shared = sum(term.positions.size for term in linear.terms if math.prod(term.positions.shape[:-1]) == 1)
+    gathered = sum(term.positions.shape[-1] for term in linear.terms) - shared
+    projecting = 2.0 * linear.size * size * (size + shared + min(size, GATHER_FLOPS * gathered / 2))
+    scattering = linear.size * (4.0 * shared**2 + SCATTER_FLOPS * gathered * (gathered + shared))
+    scattering += 3.0 * size**3 + CALL_FLOPS
+    return min(projecting, scattering), scattering < 0.75 * projecting
+
+
+def gram(rows: Floats, weights: Floats) -> Floats:
+    """Σᵣ weights[r]·rows[:, r] rows[:, r]ᵀ, for weights of any sign."""
+    if rows.size < BLOCK_ROWS:
+        return (rows * weights) @ rows.T
+    if weights.min() < 0:
+        return np.einsum("jr,r->jr", rows, weights) @ rows.T
+    scaled = np.einsum("jr,r->jr", rows, np.sqrt(weights))
+    return scaled @ scaled.T  # numpy computes half of it

@@ -1,0 +1,144 @@
+"""A region's factors, gathered into a form and bound to the back end that suits it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+import numpy as np
+
+from fgdsl.errors import InferenceError
+from fgdsl.regions.gaussian.belief import Belief, Improper, Sites
+from fgdsl.regions.gaussian.choice import choose
+from fgdsl.regions.gaussian.factors import Definition, Form, Observation, Port, Potential, Query, observe, port
+from fgdsl.regions.gaussian.linear import Linear
+from fgdsl.regions.gaussian.threads import blas_threads
+from fgdsl.rules import normal
+from fgdsl.rules.messages import Marginal, Moments, Site
+
+Part = Definition | Observation | Potential | Port | Query
+
+FAR_PEAK = 1e6  # a potential whose log peak is higher would cancel against its own constant as an observation
+
+
+class Limits(Protocol):
+    @property
+    def tol(self) -> float: ...
+    @property
+    def max_iterations(self) -> int: ...
+
+
+class Plan:
+    """`ports` await sites from a loop. The form's other ports carry `fixed_sites`."""
+
+    def __init__(self, parts: Sequence[Part], factorize: Collection[str], filtering: bool, backend: str | None) -> None:
+        def only(kind: Any) -> list[Any]:
+            return [part for part in parts if isinstance(part, kind)]
+
+        self.ports: tuple[Port, ...] = tuple(only(Port))
+        self.log_constant = 0.0
+        self.fixed_sites: dict[Port, Site] = {}
+        observations = only(Observation) + [each for potential in only(Potential) for each in self._lower(potential)]
+        targets = [definition.target for definition in only(Definition)]
+        variables = {term.variable: None for linear in (*targets, *map(_read, parts)) for term in linear.terms}
+        self.form = Form(
+            tuple(variables),
+            tuple(only(Definition)),
+            tuple(observations),
+            (*self.ports, *self.fixed_sites),
+            tuple(only(Query)),
+        )
+        self.solver, self._reason = choose(self.form, factorize, filtering, backend)
+
+    @property
+    def exact(self) -> bool:
+        """Whether the Gaussian part is solved exactly. Sites from a loop are approximations besides."""
+        return bool(self.solver.exact)
+
+    @property
+    def summary(self) -> str:
+        detail = getattr(self.solver, "detail", f"{self.form.size:,} unknowns")
+        return f"{self.solver.name} back end ({detail}), {self._reason}"
+
+    @property
+    def approximations(self) -> list[str]:
+        return [] if self.exact else [self.solver.approximation]
+
+    @property
+    def has_flat(self) -> bool:
+        return any(variable.flat for variable in self.form.variables)
+
+    def solve(self, limits: Limits | None = None) -> Solution:
+        """The posterior of a plan without ports."""
+        if limits is not None:
+            self.obey(limits)
+        empty = {each: Site(*np.zeros((2, each.projection.size))) for each in self.ports}
+        try:
+            with self.threads():
+                return Solution(self, self.solver.solve(empty | self.fixed_sites))
+        except Improper:
+            raise self.improper() from None
+
+    def obey(self, limits: Limits) -> None:
+        """Pass the limits on to a back end that iterates."""
+        if not self.exact:
+            self.solver.tol, self.solver.max_iterations = limits.tol, limits.max_iterations
+
+    def given(self, sites: Sites) -> Belief:
+        """The back end's belief under a site for each of `ports`. Raises `Improper`."""
+        return self.solver.solve({**sites, **self.fixed_sites})
+
+    def threads(self) -> AbstractContextManager[Any]:
+        return blas_threads(getattr(self.solver, "cost", math.inf), self.form.size * (self.solver.name == "dense"))
+
+    def improper(self) -> InferenceError:
+        flat = ", ".join(variable.name for variable in self.form.variables if variable.flat)
+        if flat:
+            return InferenceError(
+                f"the posterior of {flat} is improper: the data leave it unbounded, so give it a prior"
+            )
+        names = ", ".join(variable.name for variable in self.form.variables)
+        return InferenceError(f"the posterior of {names} is improper: its factors grow faster than its prior falls")
+
+    def _lower(self, potential: Potential) -> Iterator[Observation]:
+        """Rows with a peak become observations of it. The others keep their factor as a fixed site."""
+        precision, weighted_mean = potential.precision, potential.weighted_mean
+        peaked = weighted_mean**2 < FAR_PEAK * precision
+        if peaked.any():
+            var = np.divide(1, precision, out=np.ones(peaked.shape), where=peaked)
+            peak = np.where(peaked, weighted_mean * var, np.nan)
+            self.log_constant += float(np.sum(np.log(2 * math.pi * var) + weighted_mean * peak, where=peaked)) / 2
+            yield observe(peak, potential.projection, normal.variance(var), "factor")
+        rest = Site(*(np.where(peaked, 0.0, part).ravel() for part in (precision, weighted_mean)))
+        if rest.precision.any() or rest.weighted_mean.any():
+            self.fixed_sites[port(potential.projection, "factor")] = rest
+
+
+class Solution:
+    """A belief as generated code and results see it: its normaliser counts the plan's constant too."""
+
+    def __init__(self, plan: Plan, belief: Belief) -> None:
+        self._plan, self._belief = plan, belief
+        self.approximations = plan.approximations
+        self.log_normaliser = self.log_evidence = belief.log_normaliser + plan.log_constant
+        self.converged = bool(getattr(belief, "converged", True))
+        self.iterations = int(getattr(belief, "iterations", 0))
+
+    def marginal(self, query: Query) -> Marginal:
+        with self._plan.threads():
+            return self._belief.marginal(query)
+
+    def cavity(self, port: Port) -> Moments:
+        with self._plan.threads():
+            return self._belief.cavity(port)
+
+
+def plan(*parts: Part, factorize: Collection[str] = (), filtering: bool = False, backend: str | None = None) -> Plan:
+    """`backend` forces "dense", "chain", "sparse" or "factorised"; by default the cheapest exact one is chosen."""
+    return Plan(parts, factorize, filtering, backend)
+
+
+def _read(part: Part) -> Linear:
+    return part.mean if isinstance(part, Definition | Observation) else part.projection
