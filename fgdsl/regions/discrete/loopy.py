@@ -1,0 +1,213 @@
+"""The loopy back end: belief propagation with a sequential schedule, for sums and for maxima.
+
+Copies are solved in chunks that fit the cache, on all cores. A chunk runs on odds where it can and in logs otherwise.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from fgdsl.arrays import Floats, Integers
+from fgdsl.errors import InferenceError
+from fgdsl.kernels import CORES, split
+from fgdsl.regions.discrete import loopy_codewords
+from fgdsl.regions.discrete.form import Block, Form, Impossible, Options
+from fgdsl.regions.discrete.loopy_graph import Graph
+from fgdsl.regions.discrete.loopy_iteration import Messages, iterate
+from fgdsl.regions.discrete.loopy_logs import Logs
+from fgdsl.regions.discrete.loopy_odds import Odds, layers_of
+from fgdsl.regions.discrete.loopy_weights import Weights, for_kernels
+
+CHUNK_NUMBERS = 400_000
+THREAD_NUMBERS = 50_000  # less work is not worth a second thread
+TIE = 1e-9  # between log max-marginals
+HUGE = 1e6  # a log weight that would swallow the digits of others
+
+
+class Run(NamedTuple):
+    """Final messages, of which those of the copies `valid` count."""
+
+    messages: Messages
+    valid: Integers
+
+
+class Solver:
+    def __init__(self, form: Form) -> None:
+        if form.task == "filter":
+            raise InferenceError("filtering needs exact messages, and this model is too densely connected for them")
+        self.form, self.graph = form, Graph(form)
+        self.summary = (
+            f"loopy belief propagation on {self.graph.table_count} tables and {self.graph.check_count} checks"
+        )
+        self.layers = layers_of(self.graph)
+        wiring = self.graph.wiring
+        numbers = 1 + wiring.offsets[-1] + len(wiring.nodes) + 2 * wiring.entries[self.graph.merged].sum()
+        threads = CORES if form.batch * numbers > THREAD_NUMBERS else 1
+        count = threads * -(-form.batch * numbers // (threads * CHUNK_NUMBERS))
+        self.chunks = np.array_split(np.arange(form.batch), min(count, form.batch))
+        self.latest: dict[int, list[Run]] = {}  # by chunk, for a warm start
+
+    def solve(self, options: Options, sites: Sequence[Block]) -> Solution:
+        solution = Solution(self, options, [for_kernels(block) for block in (*self.form.tables, *sites)])
+        if not self.graph.is_code:  # a decoded frame would never let go of its word
+            self.latest = solution.runs
+        return solution
+
+
+class Solution:
+    def __init__(self, solver: Solver, options: Options, blocks: list[Block]) -> None:
+        self._form = form = solver.form
+        self._graph, self._layers, self._chunks = solver.graph, solver.layers, solver.chunks
+        self._options, self._blocks = options, blocks
+        self._marginals = np.empty((form.batch, form.offsets[-1]))
+        self._best = np.empty((form.batch, form.node_count if form.task == "max" else 0), np.intp)
+        self._log_weights, self._converged = np.empty(form.batch), np.empty(form.batch, np.bool_)
+        self._iterations = np.empty(form.batch, np.intp)
+        self.runs: dict[int, list[Run]] = {}  # messages are kept only where they are small or sure to be read
+        keep = len(self._chunks) <= CORES or form.sites or form.queries
+
+        def solve_chunks(start: int, stop: int) -> Impossible | None:
+            for chunk in range(start, stop):
+                try:
+                    runs = self._solve(chunk, solver.latest.get(chunk))
+                except Impossible as impossible:
+                    return impossible
+                if keep:
+                    self.runs[chunk] = runs
+            return None
+
+        for impossible in filter(None, split(solve_chunks, len(self._chunks))):
+            raise impossible
+        self.log_weight = float(self._log_weights.sum())
+        self.converged, self.iterations = bool(self._converged.all()), int(self._iterations.max())
+        self.approximations: tuple[str, ...] = (
+            "loopy max-product: the configuration may not be the best one, and its max-marginals are estimates"
+            if form.task == "max"
+            else "loopy belief propagation: the marginals are approximate, and the evidence is Bethe's estimate",
+        )
+
+    def _solve(self, chunk: int, earlier: list[Run] | None) -> list[Run]:
+        weights = Weights(self._graph, self._blocks, self._chunks[chunk])
+        if earlier and len(earlier) == 1 and len(earlier[0].messages.probs) == len(weights.copies):
+            messages = earlier[0].messages.restarted(weights)
+        else:
+            messages = Logs(weights) if self._layers is None else Odds(weights, self._layers)
+        runs = [self._run(messages)]
+        if messages.escaped.any():
+            runs.append(self._run(Logs(Weights(self._graph, self._blocks, weights.copies[messages.escaped]))))
+        return [run for run in runs if len(run.valid)]
+
+    def _run(self, messages: Messages) -> Run:
+        copies = messages.weights.copies
+        self._converged[copies], self._iterations[copies] = iterate(messages, self._options)
+        if self._form.task == "max":
+            self._decode(messages)
+        else:
+            self._log_weights[copies], self._marginals[copies] = messages.bethe(), messages.probs
+        return Run(messages, np.flatnonzero(~messages.escaped))
+
+    def _decode(self, messages: Messages) -> None:
+        """Each node's best state if together they are clearly the best configuration, or else the result of a search."""
+        weights, graph, form = messages.weights, self._graph, self._form
+        beliefs, logs = messages.log_beliefs(), None
+        for c in np.flatnonzero(~messages.escaped):
+            copy, peaks = int(weights.copies[c]), np.flatnonzero(beliefs[c] == 0)
+            states = peaks[np.searchsorted(peaks, form.offsets[:-1])] - form.offsets[:-1]
+            log_weight = weights.log_weight_of(states, c)
+            clear = self._converged[copy] and np.count_nonzero(beliefs[c] > -TIE) == form.node_count
+            if (
+                log_weight == -np.inf
+                and graph.is_code
+                and loopy_codewords.affordable(graph.wiring)
+                and (form.sizes == 2).all()
+            ):
+                log_odds = beliefs[c, 1::2] - beliefs[c, ::2]
+                word = loopy_codewords.nearby_codeword(graph.wiring, weights.odd[c % len(weights.odd)], log_odds)
+                if word is None or (log_weight := weights.log_weight_of(word, c)) == -np.inf:
+                    raise Impossible(copy)
+                states = word
+            elif log_weight == -np.inf or not (clear or graph.is_code):
+                logs = logs or messages.in_logs()
+                found = logs.search(c)
+                if found is not None and (weight := weights.log_weight_of(found, c)) > log_weight:
+                    states, log_weight = found, weight
+            if log_weight == -np.inf:
+                raise InferenceError("loopy max-product found no configuration that satisfies all the constraints")
+            self._best[copy], self._log_weights[copy], self._marginals[copy] = (
+                states,
+                log_weight,
+                beliefs[c] + log_weight,
+            )
+
+    def marginals(self) -> Floats:
+        return self._marginals
+
+    def best(self) -> Integers:
+        return self._best
+
+    def joint(self, query: int) -> Floats:
+        return self._probabilities(len(self._blocks) + query)
+
+    def cavity(self, site: int) -> Floats:
+        return self._log_beliefs(len(self._form.tables) + site, without_own=True)
+
+    def counts(self, table: int) -> Floats:
+        _, log_weights, which = self._blocks[table]
+        probs = self._probabilities(table)
+        choices, distinct = np.broadcast_to(which, probs.shape[-2:]).ravel(), log_weights.shape[-1]
+        counts = [np.bincount(choices, entry, distinct) for entry in probs.reshape(-1, len(choices))]
+        return np.reshape(counts, log_weights.shape)
+
+    def _shape(self, scope: int) -> tuple[int, ...]:
+        nodes = self._graph.scopes[scope]
+        return (*(int(self._form.sizes[port[0]]) for port in nodes), self._form.batch, len(nodes[0]))
+
+    def _probabilities(self, scope: int) -> Floats:
+        shape, nodes = self._shape(scope), self._graph.scopes[scope]
+        if len(nodes) == 1:
+            return self._marginals[:, self._form.offsets[nodes[0]] + np.arange(shape[0])[:, None]].swapaxes(0, 1)
+        logs = self._log_beliefs(scope, without_own=False).reshape(prod(shape[:-2]), -1)
+        weights = np.exp(logs - logs.max(axis=0))
+        return (weights / weights.sum(axis=0)).reshape(shape)
+
+    def _log_beliefs(self, scope: int, *, without_own: bool) -> Floats:
+        beliefs = np.empty(self._shape(scope))
+        for logs, valid in self._final_messages():
+            if len(self._graph.scopes[scope]) > 1:
+                part = logs.weights.member_beliefs(scope, logs.cavities(), without_own=without_own)
+            else:
+                part = self._node_cavities(logs, scope)
+            beliefs[..., logs.weights.copies[valid], :] = part[..., valid, :]
+        return beliefs
+
+    def _final_messages(self) -> Iterator[tuple[Logs, Integers]]:
+        for chunk in range(len(self._chunks)):
+            for messages, valid in self.runs.get(chunk) or self._solve(chunk, None):
+                yield messages.in_logs(), valid
+
+    def _node_cavities(self, logs: Logs, scope: int) -> Floats:
+        """(K, copies, rows): the sum of all terms at a row's node but its own."""
+        weights, offsets, count = logs.weights, self._form.offsets, len(logs.messages)
+        terms = {-1: (self._graph.message_states, logs.messages), -2: (np.arange(offsets[-1]), weights.clamps())}
+        for number, (nodes, log_weights, which) in enumerate(self._blocks):
+            if len(nodes) == 1:
+                states = offsets[nodes[0]] + np.arange(len(log_weights))[:, None]
+                values = np.broadcast_to(log_weights[:, weights.own(which)].swapaxes(0, 1), (count, *states.shape))
+                terms[number] = states.ravel(), values.reshape(count, -1)
+        places = [np.arange(count)[:, None] * offsets[-1] + states for states, _ in terms.values()]
+        own_places, own = places[list(terms).index(scope)], terms[scope][1]
+        flat_places = np.concatenate([place.ravel() for place in places])
+        flat_values = np.concatenate([values.ravel() for _, values in terms.values()])
+        parts = zip(_by_magnitude(flat_values), _by_magnitude(own), strict=True)
+        small, huge, zeros = (np.bincount(flat_places, part)[own_places] - own_part for part, own_part in parts)
+        return np.where(zeros > 0, -np.inf, small + huge).reshape(count, -1, self._shape(scope)[-1]).swapaxes(0, 1)
+
+
+def _by_magnitude(logs: Floats) -> tuple[Floats, Floats, Floats]:
+    """Ordinary terms, huge ones and the count of zeros: summed apart, any one can be taken out again."""
+    small, zero = np.abs(logs) < HUGE, logs == -np.inf
+    return np.where(small, logs, 0.0), np.where(small | zero, 0.0, logs), zero.astype(np.float64)

@@ -1,0 +1,414 @@
+"""Belief propagation in logs, for any tables and checks, and the search for one consistent configuration.
+
+A node's belief is kept as the sum of its finite terms and the number of its terms that are −inf, so a cavity is a
+subtraction even where there are zeros, and a node's degree costs nothing.
+"""
+
+from __future__ import annotations
+
+from math import exp, inf, log, log1p
+from typing import NamedTuple
+
+import numpy as np
+
+from fgdsl.arrays import Array, Floats, Integers
+from fgdsl.kernels import inlined, kernel
+from fgdsl.regions.discrete.form import Impossible
+from fgdsl.regions.discrete.loopy_graph import Wiring
+from fgdsl.regions.discrete.loopy_weights import Weights
+
+MAX, LOG_SUM, SUM = range(3)  # how a table's entries combine: the first two in logs, the last as plain numbers
+SAFE_SPREAD = 690.0  # of log weights whose products cannot underflow
+FLOOR = -1e300  # for finite messages, which grow without bound around cycles of hard constraints
+WARM_FLOOR = -40.0  # for messages from an earlier solve, whose zeros may no longer hold
+SEARCH_UPDATES, SEARCH_SWEEPS = 3_000_000, 100  # a search gives up after the sum of these
+FOUND, EXHAUSTED, GAVE_UP = range(3)
+
+
+class Copy(NamedTuple):
+    """The numbers of one copy."""
+
+    evidence: Floats
+    places: Integers  # of each table in the two pools below
+    logs: Floats
+    plain: Floats  # exp(logs − the table's peak)
+    peaks: Floats  # of each table
+    spreads: Floats  # from each table's peak down to its least finite entry
+    odd: Array
+    messages: Floats  # from factors to nodes, with peak 0
+    finite: Floats
+    zeros: Integers
+
+
+class Scratch(NamedTuple):
+    """For the factor being updated. The first three are laid out as its messages are."""
+
+    cavity: Floats
+    weights: Floats  # exp(cavity)
+    fresh: Floats
+    ahead: Floats
+    behind: Floats
+
+
+class Logs:
+    """The messages of some copies."""
+
+    def __init__(self, weights: Weights, messages: Floats | None = None) -> None:
+        self.weights, self.graph, self.maximise = weights, weights.graph, weights.graph.form.task == "max"
+        wiring, count = self.graph.wiring, len(weights.copies)
+        self.messages = np.zeros((count, wiring.slots[-1])) if messages is None else messages
+        self.finite, self.zeros = np.empty_like(weights.evidence), np.empty(weights.evidence.shape, np.intp)
+        self.probs = np.empty_like(weights.evidence)
+        self.escaped = np.zeros(count, np.bool_)  # logs hold any number
+        logs, places = weights.tables
+        plain, (peaks, spreads) = np.empty_like(logs), np.empty((2, *places.shape))
+        _exponentiate(logs, places, wiring.entries, plain, peaks, spreads)
+        self._copies = [
+            Copy(
+                evidence,
+                places[c % len(places)],
+                logs,
+                plain,
+                peaks[c % len(places)],
+                spreads[c % len(places)],
+                weights.odd[c % len(weights.odd)],
+                *state,
+            )
+            for c, (evidence, *state) in enumerate(
+                zip(weights.evidence, self.messages, self.finite, self.zeros, strict=True)
+            )
+        ]
+        width = np.diff(wiring.slots[wiring.starts]).max(initial=0) + 2
+        self._scratch = Scratch(*np.empty((3, width)), *np.empty((2, width + 2 * wiring.entries.max(initial=0))))
+        self._shifts = np.zeros(count)
+        for c in range(count):
+            self._refresh(c)
+
+    def restarted(self, weights: Weights) -> Logs:
+        return Logs(weights, np.maximum(self.messages, WARM_FLOOR))
+
+    def in_logs(self) -> Logs:
+        return self
+
+    def sweep(self, active: Integers, damping: Floats, iteration: int) -> None:
+        for c in active.tolist():
+            _sweep(self.graph.wiring, self._copies[c], self._scratch, self.graph.schedule, self.maximise, damping[c])
+            self._refresh(c)
+
+    def _refresh(self, c: int) -> None:
+        self._shifts[c], dead = _refresh(self.graph.wiring, self._copies[c], self.probs[c])
+        if dead >= 0:
+            raise Impossible(int(self.weights.copies[c]), dead)
+
+    def log_beliefs(self) -> Floats:
+        """Each node's peak is 0."""
+        return np.where(self.zeros > 0, -inf, self.finite)
+
+    def cavities(self) -> Floats:
+        """What each node tells each of its factors, laid out as the messages are."""
+        states, zero = self.graph.message_states, self.messages == -inf
+        finite = self.finite.take(states, axis=1) - np.where(zero, 0.0, self.messages)
+        return np.where(self.zeros.take(states, axis=1) > zero, -inf, finite)
+
+    def bethe(self) -> Floats:
+        """Each copy's Σ log Z(factor) + Σ (1 − degree) log Z(node)."""
+        wiring = self.graph.wiring
+        factors = np.array([_factor_terms(wiring, copy, self._scratch, self.maximise) for copy in self._copies])
+        if (factors == -inf).any():
+            raise Impossible(int(self.weights.copies[factors.argmin()]))
+        peaks = np.maximum.reduceat(self.probs, wiring.offsets[:-1], axis=1)  # 1 / Z(node)
+        return self._shifts + factors + (np.log(peaks) * (self.graph.degrees - 1)).sum(axis=1)
+
+    def search(self, c: int) -> Integers | None:
+        """One configuration of non-zero weight, the best one in a forest; None if the search gives up."""
+        graph, copy = self.graph, self._copies[c]
+        states, marks = np.zeros((2, graph.form.node_count), np.intp)
+        trail = np.empty((len(copy.zeros) + 1, 2), np.intp)
+        work = self.maximise, states, marks, trail, np.empty(graph.form.sizes.max())
+        budget = SEARCH_UPDATES + SEARCH_SWEEPS * len(graph.wiring.nodes)
+        copy = copy._replace(zeros=copy.zeros.copy())
+        outcome = _search(graph.wiring, copy, self._scratch, *graph.neighbours, graph.decision_order, budget, *work)
+        if outcome == EXHAUSTED:
+            raise Impossible(int(self.weights.copies[c]))
+        return states if outcome == FOUND else None
+
+
+@kernel
+def _exponentiate(
+    logs: Floats, places: Integers, entries: Integers, plain: Floats, peaks: Floats, spreads: Floats
+) -> None:
+    for c in range(len(places)):
+        for table in range(len(entries)):
+            first, peak, least = places[c, table], -inf, inf
+            if table and first == places[c, table - 1]:
+                peaks[c, table], spreads[c, table] = peaks[c, table - 1], spreads[c, table - 1]
+                continue
+            for entry in range(first, first + entries[table]):
+                if logs[entry] > -inf:
+                    peak, least = max(peak, logs[entry]), min(least, logs[entry])
+            peaks[c, table], spreads[c, table] = peak, peak - least if peak > -inf else inf
+            for entry in range(first, first + entries[table]):
+                plain[entry] = exp(logs[entry] - peak) if logs[entry] > -inf else 0.0
+
+
+@kernel
+def _times(a: float, b: float, ring: int) -> float:
+    return a * b if ring == SUM else a + b
+
+
+@kernel
+def _plus(a: float, b: float, ring: int) -> float:
+    if ring == SUM:
+        return a + b
+    high, low = (a, b) if a > b else (b, a)
+    return high if ring == MAX or not low - high > -40 else high + log1p(exp(low - high))
+
+
+@inlined
+def _table_messages(
+    slots: Integers, first: int, last: int, table: Floats, place: int, cavity: Floats, scratch: Scratch, ring: int
+) -> None:
+    """All messages of a table in time linear in its size, by summing out one axis after another.
+
+    `ahead` stacks the outer products of the cavities of the last 0, 1, 2, ... axes; `behind` is the table with the
+    axes so far summed out.
+    """
+    _, _, fresh, ahead, behind = scratch
+    zero, base = 0.0 if ring == SUM else -inf, slots[first]
+    ahead[0], top, size = 1.0 if ring == SUM else 0.0, 0, 1
+    for edge in range(last - 1, first, -1):
+        target = top + size
+        for slot in range(slots[edge] - base, slots[edge + 1] - base):
+            for k in range(np.uintp(size)):
+                ahead[np.uintp(target) + k] = _times(cavity[slot], ahead[np.uintp(top) + k], ring)
+            target += size
+        top, size = top + size, target - top - size
+    for edge in range(first, last):
+        for state in range(slots[edge + 1] - slots[edge]):
+            slot, message = slots[edge] - base + state, zero
+            weight = cavity[slot]
+            for k in range(np.uintp(size)):
+                entry = (
+                    table[np.uintp(place + state * size) + k] if edge == first else behind[np.uintp(state * size) + k]
+                )
+                message = _plus(message, _times(entry, ahead[np.uintp(top) + k], ring), ring)
+                behind[k] = _plus(behind[k] if state else zero, _times(entry, weight, ring), ring)
+            fresh[slot] = message
+        if edge + 1 < last:
+            size //= slots[edge + 2] - slots[edge + 1]
+            top -= size
+
+
+@inlined
+def _check_messages(degree: int, odd: int, scratch: Scratch, maximise: bool) -> None:
+    """All messages of a parity check, from the weights of flipping an even and an odd number of the likelier values.
+
+    The odd weight is held relative to the cheapest flip among the other bits, so no saturation underflows it.
+    """
+    cavity, _, fresh, ahead, flips = scratch
+    weakest, least, second = 0, inf, inf
+    for bit in range(degree):
+        odd ^= cavity[2 * bit + 1] > cavity[2 * bit]
+        cost = abs(cavity[2 * bit + 1] - cavity[2 * bit])
+        if cost < least:
+            weakest, least, second = bit, cost, least
+        else:
+            second = min(second, cost)
+    for bit in range(degree):
+        _oppose(cavity, fresh, bit, odd, -second if bit == weakest else -least)
+    if maximise:
+        return
+    for alone in (False, True):  # a far cheaper flip than all others leaves its own message to a second pass
+        cheapest = second if alone else least
+        if cheapest == inf or (alone and second - least < SAFE_SPREAD):
+            break
+        unit, evens, odds = exp(-cheapest), 1.0, 0.0
+        for bit in range(degree):
+            flip = 0.0 if alone and bit == weakest else exp(cheapest - abs(cavity[2 * bit + 1] - cavity[2 * bit]))
+            ahead[2 * bit], ahead[2 * bit + 1], flips[bit] = evens, odds, flip
+            evens, odds = _with_bit(evens, odds, flip, unit)
+        evens, odds = 1.0, 0.0
+        for bit in range(degree - 1, -1, -1):
+            if bit == weakest or not alone:
+                even = ahead[2 * bit] * evens + ahead[2 * bit + 1] * odds * unit * unit
+                _oppose(
+                    cavity, fresh, bit, odd, log((ahead[2 * bit] * odds + ahead[2 * bit + 1] * evens) / even) - cheapest
+                )
+            evens, odds = _with_bit(evens, odds, flips[bit], unit)
+
+
+@kernel
+def _with_bit(evens: float, odds: float, flip: float, unit: float) -> tuple[float, float]:
+    """The probabilities of an even and an odd number of flips after one more bit. `odds` and `flip` count in `unit`s."""
+    share = 1 / (1 + flip * unit)
+    return (evens + odds * flip * unit * unit) * share, (odds + evens * flip) * share
+
+
+@kernel
+def _oppose(cavity: Floats, fresh: Floats, bit: int, odd: int, log_odds: float) -> None:
+    """Set a check's message, given the log odds against the value that the other bits' likelier values imply."""
+    implied = odd ^ (cavity[2 * bit + 1] > cavity[2 * bit])
+    fresh[2 * bit + implied], fresh[2 * bit + 1 - implied] = 0.0, log_odds
+
+
+@kernel
+def _propose(wiring: Wiring, copy: Copy, scratch: Scratch, factor: int, maximise: bool) -> float:
+    """Fill `scratch` with the factor's cavities, scaled to peak 0, and its new messages. Gives the log scale left out."""
+    first, last = wiring.starts[factor], wiring.starts[factor + 1]
+    slots, cavity, fresh = wiring.slots, scratch.cavity, scratch.fresh
+    base, width, scale, spread = slots[first], slots[last] - slots[first], 0.0, 0.0
+    for edge in range(first, last):
+        shift, peak, least = wiring.offsets[wiring.nodes[edge]] - slots[edge], -inf, inf
+        for slot in range(slots[edge], slots[edge + 1]):
+            message, value = copy.messages[slot], -inf
+            if copy.zeros[slot + shift] == (message == -inf):
+                value = copy.finite[slot + shift] - (message if message > -inf else 0.0)
+                peak, least = max(peak, value), min(least, value)
+            cavity[slot - base] = value
+        for slot in range(slots[edge] - base, slots[edge + 1] - base):
+            cavity[slot] -= peak
+        scale += peak
+        spread += peak - least
+    if scale == -inf:
+        fresh[:width] = -inf
+    elif factor >= len(copy.places):
+        _check_messages(last - first, np.intp(copy.odd[factor - len(copy.places)]), scratch, maximise)
+    else:
+        ring = MAX if maximise else SUM if spread + copy.spreads[factor] < SAFE_SPREAD else LOG_SUM
+        for slot in range(width if ring == SUM else 0):
+            scratch.weights[slot] = exp(cavity[slot])
+        table, weights = (copy.plain, scratch.weights) if ring == SUM else (copy.logs, cavity)
+        _table_messages(slots, first, last, table, copy.places[factor], weights, scratch, ring)
+        for slot in range(width if ring == SUM else 0):
+            fresh[slot] = log(fresh[slot])
+        scale += copy.peaks[factor] if ring == SUM else 0.0
+    return scale
+
+
+@kernel
+def _sweep(wiring: Wiring, copy: Copy, scratch: Scratch, schedule: Integers, maximise: bool, damping: float) -> None:
+    slots, fresh = wiring.slots, scratch.fresh
+    for factor in schedule:
+        _propose(wiring, copy, scratch, factor, maximise)
+        base = slots[wiring.starts[factor]]
+        for edge in range(wiring.starts[factor], wiring.starts[factor + 1]):
+            shift, peak = wiring.offsets[wiring.nodes[edge]] - slots[edge], -inf
+            for slot in range(slots[edge], slots[edge + 1]):
+                if damping > 0 and copy.messages[slot] > -inf:
+                    fresh[slot - base] = (1 - damping) * fresh[slot - base] + damping * copy.messages[slot]
+                peak = max(peak, fresh[slot - base])
+            for slot in range(slots[edge], slots[edge + 1]):
+                old, new = copy.messages[slot], fresh[slot - base]
+                copy.messages[slot] = new = max(new - peak, FLOOR) if new > -inf else new
+                copy.finite[slot + shift] += (new if new > -inf else 0.0) - (old if old > -inf else 0.0)
+                copy.zeros[slot + shift] += (old > -inf) - (new > -inf)
+
+
+@kernel
+def _refresh(wiring: Wiring, copy: Copy, probs: Floats) -> tuple[float, int]:
+    """Sum the beliefs afresh and scale each to peak 0. Gives the log scale left out, and a node with no state or -1."""
+    finite, zeros, offsets, scale = copy.finite, copy.zeros, wiring.offsets, 0.0
+    for state, term in enumerate(copy.evidence):
+        finite[state], zeros[state] = (term, 0) if term > -inf else (0.0, 1)
+    for edge, node in enumerate(wiring.nodes):
+        for state in range(offsets[node], offsets[node + 1]):
+            term = copy.messages[wiring.slots[edge] + state - offsets[node]]
+            finite[state] += term if term > -inf else 0.0
+            zeros[state] += term == -inf
+    for node in range(len(offsets) - 1):
+        peak, total = -inf, 0.0
+        for state in range(offsets[node], offsets[node + 1]):
+            peak = peak if zeros[state] else max(peak, finite[state])
+        if peak == -inf:
+            return scale, node
+        for state in range(offsets[node], offsets[node + 1]):
+            finite[state] -= peak
+            probs[state] = 0.0 if zeros[state] else exp(finite[state])
+            total += probs[state]
+        for state in range(offsets[node], offsets[node + 1]):
+            probs[state] /= total
+        scale += peak
+    return scale, -1
+
+
+@kernel
+def _factor_terms(wiring: Wiring, copy: Copy, scratch: Scratch, maximise: bool) -> float:
+    """Σ log Z(factor), each from the factor's first cavity and new message."""
+    cavity, fresh, total = scratch.cavity, scratch.fresh, 0.0
+    for factor in range(len(wiring.starts) - 1):
+        first, last, term = wiring.starts[factor], wiring.starts[factor + 1], -inf
+        scale = _propose(wiring, copy, scratch, factor, maximise)
+        for state in range(wiring.slots[first + 1] - wiring.slots[first]):
+            term = _plus(term, cavity[state] + fresh[state], LOG_SUM)
+        if scale == -inf or term == -inf:
+            return -inf
+        if factor >= len(copy.places):  # a check's message is only a ratio
+            scale -= _plus(fresh[0], fresh[1], LOG_SUM)
+            for bit in range(1, last - first):
+                scale += _plus(cavity[2 * bit], cavity[2 * bit + 1], LOG_SUM)
+        total += scale + term
+    return total
+
+
+@kernel
+def _search(
+    wiring: Wiring,
+    copy: Copy,
+    scratch: Scratch,
+    node_starts: Integers,
+    factors: Integers,
+    order: Integers,
+    budget: int,
+    maximise: bool,
+    states: Integers,
+    marks: Integers,
+    trail: Integers,
+    scores: Floats,
+) -> int:
+    """Give each node in turn its best state given those before it; rule out what follows; backtrack at a dead end.
+
+    A state is ruled out by adding to `copy.zeros`. `trail` lists these as (node, state), for following up and undoing.
+    """
+    offsets, zeros = wiring.offsets, copy.zeros
+    depth = done = length = 0
+    while depth < len(order) or done < length:
+        deciding = done == length
+        node = order[depth] if deciding else trail[done, 0]
+        for state in range(offsets[node], offsets[node + 1]):
+            scores[state - offsets[node]] = -inf if zeros[state] else copy.evidence[state]
+        while done < length and trail[done, 0] == node:
+            done += 1
+        stuck = False
+        for k in range(node_starts[node], node_starts[node + 1]):
+            budget -= 1
+            _propose(wiring, copy, scratch, factors[k], maximise)
+            for edge in range(wiring.starts[factors[k]], wiring.starts[factors[k] + 1]):
+                other, slot = wiring.nodes[edge], wiring.slots[edge] - wiring.slots[wiring.starts[factors[k]]]
+                alive = False
+                for state in range(offsets[other], offsets[other + 1]):
+                    message = scratch.fresh[slot + state - offsets[other]]
+                    if other == node:
+                        scores[state - offsets[node]] += message
+                    if message == -inf and not zeros[state]:
+                        zeros[state], trail[length, 0], trail[length, 1] = 1, other, state
+                        length += 1
+                    alive |= not zeros[state]
+                stuck |= not alive
+        if stuck:
+            if depth == 0 or budget < 0:
+                return EXHAUSTED if depth == 0 else GAVE_UP
+            depth -= 1
+            node, done = order[depth], marks[depth]
+            for k in range(done, length):
+                zeros[trail[k, 1]] = 0
+            length = done + 1
+            trail[done, 0], trail[done, 1] = node, offsets[node] + states[node]
+            zeros[trail[done, 1]] = 1
+        elif deciding and done == length:
+            states[node], marks[depth] = np.argmax(scores[: offsets[node + 1] - offsets[node]]), length
+            depth += 1
+            for state in range(offsets[node], offsets[node + 1]):
+                if state != offsets[node] + states[node] and not zeros[state]:
+                    zeros[state], trail[length, 0], trail[length, 1] = 1, node, state
+                    length += 1
+    return FOUND
