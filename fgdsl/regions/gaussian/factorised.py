@@ -1,0 +1,155 @@
+"""The factorised back end: Gaussian belief propagation, in which all elements are independent.
+
+Only precisions travel as messages. At a fixed point the means solve the region's linear system exactly, so they are
+found directly, and each cavity's mean follows from them. That removes the slow drift of all means together.
+"""
+
+from __future__ import annotations
+
+import math
+from functools import cache, cached_property
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from fgdsl.arrays import Floats
+from fgdsl.regions.gaussian.belief import Improper, Sites
+from fgdsl.regions.gaussian.factorised_means import Prior, System
+from fgdsl.regions.gaussian.factorised_variances import Messages, first_messages
+from fgdsl.regions.gaussian.factors import Form, Port, Query
+from fgdsl.regions.gaussian.rows import LOG_2PI, lower
+from fgdsl.regions.gaussian.sparse_equalities import Matrix, stacked
+from fgdsl.rules.messages import Marginal, Moments, Site
+
+REDUCTION = 0.03  # of the means' gradient between two updates of the sites
+STEPS = 25  # of conjugate gradients, at most, per iteration
+
+
+def prepare(form: Form, independent: set[str]) -> FactorisedSolver:
+    """`independent` names the variables that the user asked to factorise; it is empty if the form is just too large."""
+    return FactorisedSolver(form, independent)
+
+
+class FactorisedSolver:
+    """Each solve starts from the messages and the means of the last one that succeeded."""
+
+    name = "factorised"
+    exact = False
+    tol = 1e-6
+    max_iterations = 200
+
+    def __init__(self, form: Form, independent: set[str]) -> None:
+        self.rows = rows = lower(form)
+        self.everything = stacked([rows.noisy, rows.constraints, rows.ports], rows.size)
+        self.fixed = len(rows.variances) + len(rows.constraints.offset)  # how many rows come before the ports'
+        self.prior = Prior.of(rows, self.everything.matrix)
+        self.detail = f"{rows.size:,} unknowns, {self.everything.matrix.nnz:,} messages"
+        names = ", ".join(variable.name for variable in form.variables)
+        reason = "as factorize= asks" if independent else "since their joint posterior is too costly"
+        self.approximation = (
+            f"The elements of {names} are treated as independent, {reason}: variances are approximate, and usually too"
+            " small, and so is the evidence approximate."
+        )
+        self._last: _State | None = None
+
+    def solve(self, sites: Sites) -> FactorisedBelief:
+        belief = FactorisedBelief(self, self.rows.joined(sites), self._last)
+        self._last = belief.state if self.rows.form.ports else belief.settled.state
+        return belief
+
+
+class _State(NamedTuple):
+    messages: Messages
+    mean: Floats
+
+
+class _Settled(NamedTuple):
+    state: _State
+    converged: bool
+    iterations: int
+
+
+class FactorisedBelief:
+    """Cavities come from one sweep. All else waits until the messages have settled under the same sites."""
+
+    def __init__(self, solver: FactorisedSolver, site: Site, start: _State | None) -> None:
+        self._solver, self._site = solver, site
+        rows, matrix, exact = solver.rows, solver.everything.matrix, np.zeros(len(solver.rows.constraints.offset))
+        weights = np.concatenate([1 / rows.variances, exact, site.precision])
+        with np.errstate(divide="ignore", over="ignore"):
+            self._noise = np.concatenate([rows.variances, exact, 1 / site.precision])
+        self._noise[self._noise == -np.inf] = np.inf
+        self._pulls = -weights * solver.everything.offset
+        self._pulls[solver.fixed :] += site.weighted_mean
+        messages = self._swept(start.messages if start else first_messages(matrix, self._noise))
+        self._system = System(matrix, weights, rows.constraints, solver.prior, messages.precision.copy())
+        if start is None and rows.has_flat and self._system.is_singular(STEPS * solver.max_iterations):
+            raise Improper
+        mean, _ = self._system.improved(start.mean if start else np.zeros(rows.size), self._pulls, REDUCTION, 4 * STEPS)
+        self.state = _State(messages, mean)
+
+    @property
+    def converged(self) -> bool:
+        return self.settled.converged
+
+    @property
+    def iterations(self) -> int:
+        return self.settled.iterations
+
+    @cached_property
+    def settled(self) -> _Settled:
+        """Sweep until the error of the precisions, estimated from how fast their changes shrink, is within `tol`."""
+        (messages, mean), tol, limit = self.state, self._solver.tol, self._solver.max_iterations
+        iterations, change, steady = 1, 0.0, False
+        while iterations < limit and not steady:
+            before, messages, iterations = messages.precision, self._swept(messages), iterations + 1
+            change, previous = np.abs(messages.precision / before - 1).max(initial=0.0), change
+            steady = tol > 0 and (change < 1e-14 or change * previous < tol * (previous - change))
+        mean, solved = self._system.improved(mean, self._pulls, tol * 1e-3, STEPS * limit)
+        return _Settled(_State(messages, mean), bool(steady and solved), iterations)
+
+    @cached_property
+    def log_normaliser(self) -> float:
+        rows, (messages, mean) = self._solver.rows, self.settled.state
+        dimension = rows.size - len(rows.constraints.offset)
+        value = rows.log_weight(mean, self._site) + (dimension * LOG_2PI - messages.log_determinant(self._noise)) / 2
+        if not math.isfinite(value):
+            raise Improper
+        return value
+
+    def cavity(self, port: Port) -> Moments:
+        where, fixed = self._solver.rows.port_slices()[port], self._solver.fixed
+        var = self.state.messages.cavity_variances(fixed + where.start, fixed + where.stop)
+        mean = self._port_means[where]
+        pull = self._site.precision[where] * mean - self._site.weighted_mean[where]
+        return Moments(mean + np.where(var == np.inf, 0.0, var) * pull, var)
+
+    def marginal(self, query: Query) -> Marginal:
+        (messages, mean), shape = self.settled.state, query.projection.shape
+        rows = self._solver.rows.project(query.projection)
+        standard = rows.matrix @ sparse.diags_array(messages.precision**-0.5)
+        var = standard.multiply(standard).sum(axis=1).reshape(shape)
+        return Marginal(rows.at(mean).reshape(shape), var, cache(lambda: _blocks(standard.tocoo(), shape)))
+
+    @cached_property
+    def _port_means(self) -> Floats:
+        return self._solver.rows.ports.at(self.state.mean)
+
+    def _swept(self, messages: Messages) -> Messages:
+        messages = messages.swept(self._noise, self._solver.fixed)
+        if not (messages.precision > 0).all():
+            raise Improper
+        return messages
+
+
+def _blocks(standard: Matrix, shape: tuple[int, ...]) -> Floats:
+    """The covariance along the last axis of rows over independent standard unknowns."""
+    length = max(1, shape[-1])
+    keys = standard.row.astype(np.int64) // length * standard.shape[1] + standard.col  # no two vectors share a column
+    apart = sparse.csr_array(
+        (standard.data, (standard.row, np.unique(keys, return_inverse=True)[1])), shape=(standard.shape[0], len(keys))
+    )
+    products, blocks = (apart @ apart.T).tocoo(), np.zeros((standard.shape[0], shape[-1]))
+    blocks[products.row, products.col % length] = products.data
+    return blocks.reshape(*shape, shape[-1])

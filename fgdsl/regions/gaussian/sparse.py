@@ -1,0 +1,200 @@
+"""The sparse back end: exact, by a Cholesky factor of the precision and its selected inverse."""
+
+from __future__ import annotations
+
+import math
+from contextlib import suppress
+from functools import cache, cached_property
+
+import numpy as np
+from scipy import sparse
+
+from fgdsl.arrays import MEMORY_LIMIT, Floats
+from fgdsl.errors import InferenceError
+from fgdsl.regions.gaussian.belief import Improper, Sites
+from fgdsl.regions.gaussian.factors import Form, Port, Query
+from fgdsl.regions.gaussian.linear import Linear
+from fgdsl.regions.gaussian.rows import LOG_2PI, Rows, gram, lower
+from fgdsl.regions.gaussian.sparse_cholesky import analyse
+from fgdsl.regions.gaussian.sparse_covariance import Covariance, Imprecise, border_limit
+from fgdsl.regions.gaussian.sparse_equalities import Affine, Matrix, stacked
+from fgdsl.regions.gaussian.sparse_order import Order, minimum_degree
+from fgdsl.rules.messages import Marginal, Moments, Site
+
+# Prices, in the flops that dense BLAS does in the same time.
+OVERHEAD = 3e7
+ENTRY = 1000.0  # per coefficient of the rows
+PRODUCT = 100.0  # per pair of coefficients in a row
+DECORRELATION = 100.0  # per cubed dimension of a noise covariance
+
+DOMINANT = 1e-9  # a cavity with a smaller share of the marginal's precision cannot be had by subtraction
+
+
+def prepare(form: Form, budget: float) -> SparseSolver | None:
+    """A solver, unless it would cost more than `budget` flops, need too much memory or lose the answer to rounding."""
+    if _least_cost(form) > budget:
+        return None
+    rows = lower(form)
+    weighted = stacked([rows.noisy, rows.ports], rows.size)
+    lengths = np.diff(weighted.matrix.indptr).astype(float)
+    border = len(rows.constraints.offset)
+    cost = OVERHEAD + ENTRY * lengths.sum() * (1 + border) + PRODUCT * (lengths @ lengths)
+    if cost > budget or 24 * lengths.max(initial=0) ** 2 > MEMORY_LIMIT or border >= border_limit(weighted.matrix):
+        return None
+    precision = gram(rows.noisy.matrix, 1 / rows.variances)
+    if not np.isfinite(precision.data).all():
+        return None
+    pattern = abs(precision) + gram(abs(rows.ports.matrix), np.ones(len(rows.ports.offset)))
+    pattern = pattern + pattern.T  # a sum may cancel to zero on one side only
+    order = minimum_degree(pattern, budget - cost)
+    if order is None:
+        return None
+    solver = SparseSolver(rows, weighted, precision, pattern, order, cost + order.cost)
+    return solver if solver.keeps_digits() else None
+
+
+def _least_cost(form: Form) -> float:
+    """What the shapes alone say, so that a large dense form is declined before it is lowered."""
+    linears = [factor.mean for factor in (*form.definitions, *form.observations)] + [p.projection for p in form.ports]
+    entries = [_entries(linear) for linear in linears]
+    if 48 * sum(entries) > MEMORY_LIMIT:
+        return math.inf
+    noises = [factor.noise.spread for factor in (*form.definitions, *form.observations) if factor.noise.full]
+    return OVERHEAD + ENTRY * sum(entries) + DECORRELATION * sum(noise.size * noise.shape[-1] for noise in noises)
+
+
+def _entries(linear: Linear) -> int:
+    return linear.size * sum(term.positions.shape[-1] for term in linear.terms)
+
+
+class SparseSolver:
+    """Holds the rows and the pattern of the factor, with the unknowns in the order of elimination."""
+
+    name = "sparse"
+    exact = True
+
+    def __init__(
+        self, rows: Rows, weighted: Affine, precision: Matrix, pattern: Matrix, order: Order, cost: float
+    ) -> None:
+        self.rows, self.cost = rows, cost
+        self.places = np.empty(rows.size, np.int32)
+        self.places[order.unknowns] = np.arange(rows.size)
+        self.weighted, self.ports, self._constraints = map(self.ordered, (weighted, rows.ports, rows.constraints))
+        self._precision = self._renumbered(precision[order.unknowns])
+        self._pattern = analyse(self._renumbered(pattern[order.unknowns]), order.head)
+        self._without_sites: SparseBelief | None = None
+        self.detail = f"{rows.size:,} unknowns, {len(self._pattern.rows):,} sparse entries"
+        self.detail += f" and a dense block of {rows.size - order.head:,}"
+
+    def ordered(self, rows: Affine) -> Affine:
+        return Affine(self._renumbered(rows.matrix), rows.offset)
+
+    def keeps_digits(self) -> bool:
+        """Try it without sites, and keep the result. Flat unknowns may need their sites, so those pass untried."""
+        if self.rows.has_flat and self.rows.form.ports:
+            return True
+        try:
+            with suppress(Improper):
+                self._without_sites = self._belief(self.rows.joined({}))
+        except Imprecise:
+            return False
+        return self._without_sites is not None or self.rows.has_flat
+
+    def solve(self, sites: Sites) -> SparseBelief:
+        site = self.rows.joined(sites)
+        if self._without_sites and not site.precision.any() and not site.weighted_mean.any():
+            return self._without_sites
+        try:
+            return self._belief(site)
+        except Imprecise:
+            if self.rows.has_flat or (site.precision < 0).any():
+                raise Improper from None
+            names = ", ".join(variable.name for variable in self.rows.form.variables)
+            raise InferenceError(f"the variances of {names} are too unequal to solve for: narrow the priors") from None
+
+    def _belief(self, site: Site) -> SparseBelief:
+        precision = self._precision
+        scale = precision.diagonal()
+        if site.precision.any():
+            precision = precision + gram(self.ports.matrix, site.precision)
+            scale = scale + self._squared_ports @ np.abs(site.precision)
+        weights = np.concatenate([1 / self.rows.variances, site.precision])
+        covariance = Covariance(self._pattern, precision, scale, self.weighted.matrix, weights, self._constraints)
+        return SparseBelief(self, covariance, site)
+
+    @cached_property
+    def _squared_ports(self) -> Matrix:
+        matrix = self.ports.matrix
+        return sparse.csr_array((matrix.data**2, matrix.indices, matrix.indptr), shape=matrix.shape).T
+
+    def _renumbered(self, matrix: Matrix) -> Matrix:
+        return sparse.csr_array((matrix.data.copy(), self.places[matrix.indices], matrix.indptr), shape=matrix.shape)
+
+
+class SparseBelief:
+    def __init__(self, solver: SparseSolver, covariance: Covariance, site: Site) -> None:
+        self._solver, self._covariance, self._site = solver, covariance, site
+        self._pulls = -covariance.weights * solver.weighted.offset
+        self._pulls[len(solver.rows.variances) :] += site.weighted_mean
+        self._mean = covariance.mode(self._pulls)
+
+    @cached_property
+    def log_normaliser(self) -> float:
+        rows = self._solver.rows
+        peak = rows.log_weight(self._mean[self._solver.places], self._site)
+        return peak + (rows.size - len(rows.constraints.offset)) * LOG_2PI / 2 + float(self._covariance.log_volume)
+
+    def cavity(self, port: Port) -> Moments:
+        where = self._solver.rows.port_slices()[port]
+        return Moments(self._cavities.mean[where], self._cavities.var[where])
+
+    def marginal(self, query: Query) -> Marginal:
+        shape = query.projection.shape
+        rows = self._solver.ordered(self._solver.rows.project(query.projection))
+        var = self._covariance.variances(rows.matrix).reshape(shape)
+        return Marginal(rows.at(self._mean).reshape(shape), var, cache(lambda: self._blocks(rows.matrix, var)))
+
+    @cached_property
+    def _cavities(self) -> Moments:
+        ports, (precision, weighted_mean) = self._solver.ports, self._site
+        mean, var = ports.at(self._mean), self._covariance.variances(ports.matrix)
+        share, pull = 1 - precision * var, precision * mean - weighted_mean  # of all else, on each projection
+        dominated = np.flatnonzero(np.abs(share) < DOMINANT)
+        if 0 < len(dominated) <= border_limit(self._covariance.rows):
+            share[dominated], pull[dominated] = self._others(dominated) / var[dominated]
+            share[np.abs(share) < 1e-26] = 0.0
+        else:
+            share[np.abs(share) < 1e-14] = 0.0
+        spread = np.divide(var, share, out=np.zeros_like(var), where=share != 0)
+        return Moments(mean + spread * pull, np.where(share != 0, spread, np.inf))
+
+    def _others(self, chosen: np.ndarray) -> Floats:
+        """The share and the pull of all other rows, each times the variance, summed over those rows."""
+        rows, weights = self._covariance.rows, self._covariance.weights
+        slopes = self._pulls - weights * (rows @ self._mean)
+        own, sums = chosen + len(self._solver.rows.variances), np.empty((2, len(chosen)))
+        for block, responses in self._covariance.responses(rows[own]):
+            images = rows @ responses
+            images[own[block], np.arange(images.shape[1])] = 0.0
+            sums[:, block] = weights @ images**2, slopes @ images
+        return sums
+
+    def _blocks(self, rows: Matrix, var: Floats) -> Floats:
+        """The covariance along the last axis: by solves for a few long vectors, else from variances of sums."""
+        length = var.shape[-1]
+        deviations = np.sqrt(var).reshape(math.prod(var.shape[:-1]), length)
+        blocks = np.zeros((len(deviations), length, length))
+        if len(blocks) * self._solver.rows.size < 50 * var.size * length:
+            for number, block in enumerate(blocks):
+                vector = rows[number * length : (number + 1) * length]
+                for columns, responses in self._covariance.responses(vector):
+                    block[:, columns] = vector @ responses
+            blocks = (blocks + blocks.swapaxes(1, 2)) / 2
+        else:
+            units = np.divide(1, deviations, out=np.zeros_like(deviations), where=deviations > 0)
+            standard = (sparse.diags_array(units.ravel()) @ rows).tocsr()
+            for a, b in zip(*np.triu_indices(length, 1), strict=True):
+                correlation = self._covariance.variances(standard[a::length] + standard[b::length]) / 2 - 1
+                blocks[:, a, b] = blocks[:, b, a] = correlation * deviations[:, a] * deviations[:, b]
+        blocks[:, np.arange(length), np.arange(length)] = var.reshape(deviations.shape)
+        return blocks.reshape(*var.shape, length)
