@@ -22,7 +22,7 @@ from fgdsl.regions.gaussian.rows import LOG_2PI, lower
 from fgdsl.regions.gaussian.sparse_equalities import Matrix, stacked
 from fgdsl.rules.messages import Marginal, Moments, Site
 
-REDUCTION = 0.03  # of the means' gradient between two updates of the sites
+REDUCTION = 0.1  # of the means' gradient between two updates of the sites
 STEPS = 25  # of conjugate gradients, at most, per iteration
 
 
@@ -42,7 +42,11 @@ class FactorisedSolver:
     def __init__(self, form: Form, independent: set[str]) -> None:
         self.rows = rows = lower(form)
         self.everything = stacked([rows.noisy, rows.constraints, rows.ports], rows.size)
-        self.fixed = len(rows.variances) + len(rows.constraints.offset)  # how many rows come before the ports'
+        exact = np.zeros(len(rows.constraints.offset))
+        self.fixed = Site(
+            np.append(1 / rows.variances, exact + np.inf), np.append(-rows.noisy.offset / rows.variances, exact)
+        )
+        self.first_port, self.has_offsets = len(self.fixed.precision), rows.ports.offset.any()
         self.prior = Prior.of(rows, self.everything.matrix)
         self.detail = f"{rows.size:,} unknowns, {self.everything.matrix.nnz:,} messages"
         names = ", ".join(variable.name for variable in form.variables)
@@ -54,7 +58,7 @@ class FactorisedSolver:
         self._last: _State | None = None
 
     def solve(self, sites: Sites) -> FactorisedBelief:
-        belief = FactorisedBelief(self, self.rows.joined(sites), self._last)
+        belief = FactorisedBelief(self, sites, self._last)
         self._last = belief.state if self.rows.form.ports else belief.settled.state
         return belief
 
@@ -73,20 +77,20 @@ class _Settled(NamedTuple):
 class FactorisedBelief:
     """Cavities come from one sweep. All else waits until the messages have settled under the same sites."""
 
-    def __init__(self, solver: FactorisedSolver, site: Site, start: _State | None) -> None:
-        self._solver, self._site = solver, site
-        rows, matrix, exact = solver.rows, solver.everything.matrix, np.zeros(len(solver.rows.constraints.offset))
-        weights = np.concatenate([1 / rows.variances, exact, site.precision])
-        with np.errstate(divide="ignore", over="ignore"):
-            self._noise = np.concatenate([rows.variances, exact, 1 / site.precision])
-        self._noise[self._noise == -np.inf] = np.inf
-        self._pulls = -weights * solver.everything.offset
-        self._pulls[solver.fixed :] += site.weighted_mean
-        messages = self._swept(start.messages if start else first_messages(matrix, self._noise))
-        self._system = System(matrix, weights, rows.constraints, solver.prior, messages.precision.copy())
+    def __init__(self, solver: FactorisedSolver, sites: Sites, start: _State | None) -> None:
+        self._solver, rows, matrix = solver, solver.rows, solver.everything.matrix
+        self._weights, self._pulls = rows.joined(sites, solver.fixed)
+        self._site = Site(self._weights[solver.first_port :], self._pulls[solver.first_port :])
+        if solver.has_offsets:
+            self._pulls = self._pulls.copy()
+            self._pulls[solver.first_port :] -= self._site.precision * rows.ports.offset
+        messages = start.messages if start else first_messages(matrix, self._weights)
+        messages = messages.swept(self._weights, solver.first_port)
+        self._system = System(matrix, self._weights, rows.constraints, solver.prior, messages.precision.copy())
         if start is None and rows.has_flat and self._system.is_singular(STEPS * solver.max_iterations):
             raise Improper
-        mean, _ = self._system.improved(start.mean if start else np.zeros(rows.size), self._pulls, REDUCTION, 4 * STEPS)
+        mean = start.mean if start else np.zeros(rows.size)
+        mean, _ = self._system.improved(mean, self._pulls, 4 * STEPS, reduction=REDUCTION)
         self.state = _State(messages, mean)
 
     @property
@@ -103,27 +107,29 @@ class FactorisedBelief:
         (messages, mean), tol, limit = self.state, self._solver.tol, self._solver.max_iterations
         iterations, change, steady = 1, 0.0, False
         while iterations < limit and not steady:
-            before, messages, iterations = messages.precision, self._swept(messages), iterations + 1
+            before, messages, iterations = (
+                messages.precision,
+                messages.swept(self._weights, self._solver.first_port),
+                iterations + 1,
+            )
             change, previous = np.abs(messages.precision / before - 1).max(initial=0.0), change
             steady = tol > 0 and (change < 1e-14 or change * previous < tol * (previous - change))
-        mean, solved = self._system.improved(mean, self._pulls, tol * 1e-3, STEPS * limit)
+        mean, solved = self._system.improved(mean, self._pulls, STEPS * limit, enough=tol * 1e-3)
         return _Settled(_State(messages, mean), bool(steady and solved), iterations)
 
     @cached_property
     def log_normaliser(self) -> float:
         rows, (messages, mean) = self._solver.rows, self.settled.state
         dimension = rows.size - len(rows.constraints.offset)
-        value = rows.log_weight(mean, self._site) + (dimension * LOG_2PI - messages.log_determinant(self._noise)) / 2
+        value = rows.log_weight(mean, self._site) + (dimension * LOG_2PI - messages.log_determinant(self._weights)) / 2
         if not math.isfinite(value):
             raise Improper
         return value
 
     def cavity(self, port: Port) -> Moments:
-        where, fixed = self._solver.rows.port_slices()[port], self._solver.fixed
-        var = self.state.messages.cavity_variances(fixed + where.start, fixed + where.stop)
-        mean = self._port_means[where]
-        pull = self._site.precision[where] * mean - self._site.weighted_mean[where]
-        return Moments(mean + np.where(var == np.inf, 0.0, var) * pull, var)
+        where, (messages, mean) = self._solver.rows.port_slices[port], self.state
+        offsets = self._solver.rows.ports.offset[where]
+        return messages.cavities(self._solver.first_port + where.start, offsets, self._weights, self._pulls, mean)
 
     def marginal(self, query: Query) -> Marginal:
         (messages, mean), shape = self.settled.state, query.projection.shape
@@ -131,16 +137,6 @@ class FactorisedBelief:
         standard = rows.matrix @ sparse.diags_array(messages.precision**-0.5)
         var = standard.multiply(standard).sum(axis=1).reshape(shape)
         return Marginal(rows.at(mean).reshape(shape), var, cache(lambda: _blocks(standard.tocoo(), shape)))
-
-    @cached_property
-    def _port_means(self) -> Floats:
-        return self._solver.rows.ports.at(self.state.mean)
-
-    def _swept(self, messages: Messages) -> Messages:
-        messages = messages.swept(self._noise, self._solver.fixed)
-        if not (messages.precision > 0).all():
-            raise Improper
-        return messages
 
 
 def _blocks(standard: Matrix, shape: tuple[int, ...]) -> Floats:

@@ -25,6 +25,8 @@ class System:
     def __init__(
         self, rows: Matrix, weights: Floats, constraints: Affine, prior: Prior | None, precision: Floats
     ) -> None:
+        if len(constraints.offset):
+            weights = np.where(weights < np.inf, weights, 0.0)  # the constraints are among the rows
         self._rows, self._weights, self._constraints, self._precision = unpacked(rows), weights, constraints, precision
         self._precondition: Operator = lambda slopes: slopes / precision
         self._multipliers: Operator | None = None
@@ -33,15 +35,17 @@ class System:
         elif prior:
             self._precondition = prior.preconditioner(weights)
 
-    def improved(self, point: Floats, pulls: Floats, reduction: float, steps: int) -> tuple[Floats, bool]:
-        """A point with a gradient smaller by `reduction`, and whether `steps` steps were enough."""
+    def improved(
+        self, point: Floats, pulls: Floats, steps: int, *, reduction: float = 0.0, enough: float = 0.0
+    ) -> tuple[Floats, bool]:
+        """A point whose scaled gradient is smaller by `reduction` or below `enough`, and whether `steps` got there."""
         point = point.copy()
         if self._multipliers:
             point -= self._constraints.matrix.T @ self._multipliers(self._constraints.at(point)) / self._precision
         slopes = self._allowed(_slopes(*self._rows, self._weights, pulls, point))
         direction = self._precondition(slopes)
         size = slopes @ direction
-        goal = max(reduction**2 * size, ROUNDING**2 * (self._precision @ point**2))
+        goal = max(reduction**2 * size, enough**2, ROUNDING**2 * (self._precision @ point**2))
         no_pulls = np.zeros(0)
         for _ in range(steps):
             if size <= goal:
@@ -61,8 +65,8 @@ class System:
         """Whether some direction is flat: then a descent from anywhere stops short of the maximum."""
         start = np.random.default_rng(0).uniform(-0.5, 1.0, len(self._precision)) / np.sqrt(self._precision)
         pulls = np.zeros(len(self._weights))
-        one, finished = self.improved(start, pulls, 1e-11, steps)
-        other, _ = self.improved(np.zeros_like(start), pulls, 1e-11, steps)
+        one, finished = self.improved(start, pulls, steps, reduction=1e-11)
+        other, _ = self.improved(np.zeros_like(start), pulls, steps, reduction=1e-11)
         return finished and self._precision @ (one - other) ** 2 > 1e-6
 
     def _allowed(self, slopes: Floats) -> Floats:
@@ -135,10 +139,18 @@ def _slopes(starts: Array, columns: Array, values: Floats, weights: Floats, pull
     """rowsᵀ · (pulls − weights · rows · point), where no pulls mean zeros."""
     result = np.zeros(len(point))
     for row in range(len(weights)):
-        u = 0.0
-        for edge in range(starts[row], starts[row + 1]):
+        start, stop, u = starts[row], starts[row + 1], 0.0
+        pull = pulls[row] if len(pulls) else 0.0
+        if stop - start == 2:  # the commonest row, without the loops
+            other = np.uint32(start + 1)
+            i, j, a, b = columns[start], columns[other], values[start], values[other]
+            slope = pull - weights[row] * (a * point[i] + b * point[j])
+            result[i] += a * slope
+            result[j] += b * slope
+            continue
+        for edge in range(start, stop):
             u += values[edge] * point[columns[edge]]
-        slope = (pulls[row] if len(pulls) else 0.0) - weights[row] * u
-        for edge in range(starts[row], starts[row + 1]):
+        slope = pull - weights[row] * u
+        for edge in range(start, stop):
             result[columns[edge]] += values[edge] * slope
     return result

@@ -7,16 +7,17 @@ from typing import NamedTuple
 import numpy as np
 
 from fgdsl.arrays import Array, Floats
-from fgdsl.kernels import kernel
+from fgdsl.kernels import inlined, kernel
 from fgdsl.regions.gaussian.belief import Improper
 from fgdsl.regions.gaussian.rows import unpacked
 from fgdsl.regions.gaussian.sparse_equalities import Matrix
+from fgdsl.rules.messages import Moments
 
 TOTAL, REST, TOP, TOP_EDGE = range(4)  # the columns of `Messages.sums`
 
 
 class Messages(NamedTuple):
-    """The precision that each row sends to each of its unknowns.
+    """The precision that each row sends to each of its unknowns. A row's weight is its own precision, up to infinity.
 
     Each unknown's strongest message is summed apart from the rest, so that no cavity is a difference that cancels.
     """
@@ -29,27 +30,29 @@ class Messages(NamedTuple):
     def precision(self) -> Floats:
         return self.sums[:, TOTAL]
 
-    def swept(self, noise: Floats, chained: int) -> Messages:
-        """After a pass back through all rows, whose variances are `noise`, and forward through the first `chained`."""
+    def swept(self, weights: Floats, chained: int) -> Messages:
+        """After a pass back through all rows, and forward through the first `chained`."""
         sent, sums = self.sent.copy(), self.sums.copy()
-        for span in ((len(noise) - 1, -1, -1), (0, chained, 1)):
-            if not _sweep(*unpacked(self.rows), noise, sent, sums, *span):
+        for span in ((len(weights) - 1, -1, -1), (0, chained, 1)):
+            if not _sweep(*unpacked(self.rows), weights, sent, sums, *span):
                 raise Improper
-        return _summed(self.rows, sent)
+        messages = _summed(self.rows, sent)
+        if not (messages.precision > 0).all():
+            raise Improper
+        return messages
 
-    def cavity_variances(self, start: int, stop: int) -> Floats:
-        """The variance of each of these rows, given only what the other rows say of its unknowns."""
-        return _cavity_variances(*unpacked(self.rows), self.sent, self.sums, start, stop)
+    def cavities(self, start: int, offsets: Floats, weights: Floats, pulls: Floats, mean: Floats) -> Moments:
+        """The belief in each row from `start` on, one per offset, without the row's own weight and pull."""
+        return Moments(*_cavities(*unpacked(self.rows), self.sent, self.sums, start, offsets, weights, pulls, mean))
 
-    def log_determinant(self, noise: Floats) -> float:
+    def log_determinant(self, weights: Floats) -> float:
         """Bethe's estimate for the precision. A noiseless row counts as its delta does."""
-        return float(np.log(self.precision).sum() + _overcounted(*unpacked(self.rows), noise, self.sent, self.sums))
+        return float(np.log(self.precision).sum() + _overcounted(*unpacked(self.rows), weights, self.sent, self.sums))
 
 
-def first_messages(rows: Matrix, noise: Floats) -> Messages:
+def first_messages(rows: Matrix, weights: Floats) -> Messages:
     """As if each row's other unknowns were known. From zero, flat unknowns would never tell each other anything."""
-    weights = np.divide(1, noise, out=np.zeros_like(noise), where=noise > 0)
-    return _summed(rows, rows.data**2 * np.repeat(weights, np.diff(rows.indptr)))
+    return _summed(rows, rows.data**2 * np.repeat(np.where(weights < np.inf, weights, 0).clip(0), np.diff(rows.indptr)))
 
 
 def _summed(rows: Matrix, sent: Floats) -> Messages:
@@ -69,9 +72,19 @@ def _sum(columns: Array, sent: Floats, sums: Floats) -> None:
         sums[j, REST] += message
 
 
-@kernel
-def _cavity(total: float, rest: float, is_top: bool, message: float) -> float:
-    return rest if is_top else total - message
+@inlined
+def _cavity(sums: Floats, sent: Floats, j: int, edge: int) -> float:
+    """The precision of unknown j without the message on this edge."""
+    rest, difference = sums[j, REST], sums[j, TOTAL] - sent[edge]
+    return rest if sums[j, TOP_EDGE] == edge else difference
+
+
+@inlined
+def _send(sums: Floats, sent: Floats, j: int, edge: int, message: float) -> None:
+    change = message - sent[edge]
+    sums[j, REST] += change * (sums[j, TOP_EDGE] != edge)
+    sums[j, TOTAL] += change
+    sent[edge] = message
 
 
 @kernel
@@ -79,74 +92,87 @@ def _sweep(
     starts: Array,
     columns: Array,
     values: Floats,
-    noise: Floats,
+    weights: Floats,
     sent: Floats,
     sums: Floats,
     first: int,
     stop: int,
     step: int,
 ) -> bool:
-    """Update rows in turn. False if a negative site outweighs the rest."""
-    cavities, spreads, before = np.empty(len(sums)), np.empty(len(sums)), np.empty(len(sums))
-    for row in range(first, stop, step):
-        start, length, others = starts[row], starts[row + 1] - starts[row], 0.0
+    """Each row tells each unknown its noise plus the variance of its others. False if a negative site outweighs them."""
+    spreads, before, proper = np.empty(len(sums)), np.empty(len(sums)), True
+    for signed in range(first, stop, step):
+        row = np.uint32(signed)
+        start, length, noise = starts[row], starts[row + 1] - starts[row], 1 / weights[row]
+        if length == 2 and noise >= 0:  # the commonest row, without the loops
+            other = np.uint32(start + 1)
+            i, j, a, b = columns[start], columns[other], values[start] ** 2, values[other] ** 2
+            spread_i, spread_j = a / _cavity(sums, sent, i, start), b / _cavity(sums, sent, j, other)
+            _send(sums, sent, i, start, a / (noise + spread_j))
+            _send(sums, sent, j, other, b / (noise + spread_i))
+            continue
+        noise, total, after = noise if weights[row] else np.inf, 0.0, 0.0
         for k in range(length):
             edge = np.uint32(start + k)
-            j = columns[edge]
-            cavities[k] = _cavity(sums[j, TOTAL], sums[j, REST], sums[j, TOP_EDGE] == edge, sent[edge])
-            spreads[k], before[k] = values[edge] ** 2 / cavities[k], others
-            others += spreads[k]
-        after = 0.0
+            spreads[k], before[k] = values[edge] ** 2 / _cavity(sums, sent, columns[edge], edge), total
+            total += spreads[k]
         for back in range(length):
             k = np.uint32(length - 1 - back)
-            edge = np.uint32(start + k)
-            j, variance = columns[edge], noise[row] + (before[k] + after)
-            if noise[row] < 0 <= variance:
-                return False
-            message = values[edge] ** 2 / variance
-            if sums[j, TOP_EDGE] != edge:
-                sums[j, REST] += message - sent[edge]
-            sums[j, TOTAL] += message - sent[edge]
-            sent[edge] = message
+            edge, variance = np.uint32(start + k), noise + (before[k] + after)
+            proper &= noise >= 0 or variance < 0
+            _send(sums, sent, columns[edge], edge, values[edge] ** 2 / variance)
             after += spreads[k]
-    return True
+    return proper
 
 
 @kernel
-def _cavity_variances(
-    starts: Array, columns: Array, values: Floats, sent: Floats, sums: Floats, first: int, stop: int
+def _cavities(
+    starts: Array,
+    columns: Array,
+    values: Floats,
+    sent: Floats,
+    sums: Floats,
+    first: int,
+    offsets: Floats,
+    weights: Floats,
+    pulls: Floats,
+    mean: Floats,
 ) -> Floats:
-    result = np.empty(stop - first)
-    for row in range(first, stop):
-        total, proper = 0.0, True
+    result = np.empty((2, len(offsets)))
+    for n in range(len(offsets)):
+        row, u, variance, proper = np.uint32(first + n), 0.0, 0.0, True
         for edge in range(starts[row], starts[row + 1]):
-            j = columns[edge]
-            cavity = _cavity(sums[j, TOTAL], sums[j, REST], sums[j, TOP_EDGE] == edge, sent[edge])
-            total += values[edge] ** 2 / cavity
+            cavity = _cavity(sums, sent, columns[edge], edge)
+            u += values[edge] * mean[columns[edge]]
+            variance += values[edge] ** 2 / cavity
             proper &= cavity > 0
-        result[row - first] = total if proper or total < 0 else np.inf
+        proper |= variance < 0
+        result[0, n] = offsets[n] + u + (variance * (weights[row] * u - pulls[row]) if proper else 0.0)
+        result[1, n] = variance if proper else np.inf
     return result
 
 
 @kernel
-def _overcounted(starts: Array, columns: Array, values: Floats, noise: Floats, sent: Floats, sums: Floats) -> float:
+def _overcounted(starts: Array, columns: Array, values: Floats, weights: Floats, sent: Floats, sums: Floats) -> float:
     """Σ over rows of the log determinant of the row's joint belief, less those of its unknowns.
 
     The unknown with the widest cavity, which may be flat, is integrated out last, and then its terms cancel.
     """
-    total, cavities = 0.0, np.empty(len(sums))
-    for row in range(len(noise)):
-        start, stop = np.int64(starts[row]), np.int64(starts[row + 1])
-        widest, others = start, 0.0
-        for edge in range(start, stop):
-            j = columns[edge]
-            cavities[edge - start] = _cavity(sums[j, TOTAL], sums[j, REST], sums[j, TOP_EDGE] == edge, sent[edge])
-            if abs(cavities[edge - start]) / values[edge] ** 2 < abs(cavities[widest - start]) / values[widest] ** 2:
-                widest = edge
-        for edge in range(start, stop):
+    total = 0.0
+    for row in range(len(weights)):
+        if starts[row + 1] - starts[row] < 2:
+            continue
+        widest, width, others, product = starts[row], 0.0, 0.0, 1.0
+        for edge in range(starts[row], starts[row + 1]):
+            spread = abs(values[edge] ** 2 / _cavity(sums, sent, columns[edge], edge))
+            if spread > width:
+                widest, width = edge, spread
+        for edge in range(starts[row], starts[row + 1]):
             if edge != widest:
-                others += values[edge] ** 2 / cavities[edge - start]
-                total += np.log(abs(cavities[edge - start]) / sums[columns[edge], TOTAL])
-        if stop - start > 1:
-            total += np.log(abs(1 + others / noise[row] if noise[row] != 0 else others))
+                cavity = _cavity(sums, sent, columns[edge], edge)
+                others += values[edge] ** 2 / cavity
+                product *= abs(cavity / sums[columns[edge], TOTAL])
+                if product < 1e-100:
+                    total, product = total + np.log(product), 1.0
+        total += np.log(product * abs(1 + others * weights[row] if weights[row] < np.inf else others))
     return total

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -12,12 +13,13 @@ from scipy import sparse
 
 from fgdsl.arrays import Array, Floats, Integers, Mask, Shape
 from fgdsl.regions.gaussian.belief import Sites
-from fgdsl.regions.gaussian.factors import Definition, Form, Observation
+from fgdsl.regions.gaussian.factors import Definition, Form, Observation, Port
 from fgdsl.regions.gaussian.linear import Linear
 from fgdsl.regions.gaussian.sparse_equalities import Affine, Equalities, Matrix, eliminate, exact_product, stacked
 from fgdsl.rules.messages import Site
 
 LOG_2PI = math.log(2 * math.pi)
+NO_SITE = Site(np.zeros(0), np.zeros(0))
 SINGULAR = 1e-14  # a conditional variance below this share of the variance, per dimension, is rounding
 
 
@@ -46,17 +48,18 @@ class Rows:
     def project(self, linear: Linear) -> Affine:
         return _lowered(linear, self.form).after(self.basis)
 
-    def joined(self, sites: Sites) -> Site:
-        """The sites of all ports, end to end. A port that has none is flat."""
-        precision, weighted_mean = np.zeros((2, len(self.ports.offset)))
-        for port, where in self.port_slices().items():
-            if port in sites:
-                precision[where], weighted_mean[where] = sites[port]
-        return Site(precision, weighted_mean)
+    def joined(self, sites: Sites, before: Site = NO_SITE) -> Site:
+        """`before` and the sites of all ports, end to end. A port that has none is flat."""
+        parts = [sites[port] if port in sites else np.zeros((2, port.projection.size)) for port in self.form.ports]
+        return Site(*(np.concatenate(halves) for halves in zip(before, *parts, strict=True)))
 
-    def port_slices(self) -> dict[object, slice]:
+    @cached_property
+    def port_slices(self) -> dict[Port, slice]:
         ends = np.cumsum([port.projection.size for port in self.form.ports])
-        return {port: slice(end - port.projection.size, end) for port, end in zip(self.form.ports, ends, strict=True)}
+        return {
+            port: slice(int(end) - port.projection.size, int(end))
+            for port, end in zip(self.form.ports, ends, strict=True)
+        }
 
     def log_weight(self, point: Floats, site: Site) -> float:
         """The log weight at a point that meets the constraints, leaving out their deltas."""

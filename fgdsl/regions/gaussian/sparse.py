@@ -9,7 +9,7 @@ from functools import cache, cached_property
 import numpy as np
 from scipy import sparse
 
-from fgdsl.arrays import MEMORY_LIMIT, Floats
+from fgdsl.arrays import MEMORY_LIMIT, Floats, Integers
 from fgdsl.errors import InferenceError
 from fgdsl.regions.gaussian.belief import Improper, Sites
 from fgdsl.regions.gaussian.factors import Form, Port, Query
@@ -17,7 +17,7 @@ from fgdsl.regions.gaussian.linear import Linear
 from fgdsl.regions.gaussian.rows import LOG_2PI, Rows, gram, lower
 from fgdsl.regions.gaussian.sparse_cholesky import analyse
 from fgdsl.regions.gaussian.sparse_covariance import Covariance, Imprecise, border_limit
-from fgdsl.regions.gaussian.sparse_equalities import Affine, Matrix, stacked
+from fgdsl.regions.gaussian.sparse_equalities import FEW, Affine, Matrix, stacked
 from fgdsl.regions.gaussian.sparse_order import Order, minimum_degree
 from fgdsl.rules.messages import Marginal, Moments, Site
 
@@ -25,6 +25,7 @@ from fgdsl.rules.messages import Marginal, Moments, Site
 OVERHEAD = 3e7
 ENTRY = 1000.0  # per coefficient of the rows
 PRODUCT = 100.0  # per pair of coefficients in a row
+SUBSTITUTION = 5000.0  # per coefficient of a noiseless definition
 DECORRELATION = 100.0  # per cubed dimension of a noise covariance
 
 DOMINANT = 1e-9  # a cavity with a smaller share of the marginal's precision cannot be had by subtraction
@@ -39,7 +40,9 @@ def prepare(form: Form, budget: float) -> SparseSolver | None:
     lengths = np.diff(weighted.matrix.indptr).astype(float)
     border = len(rows.constraints.offset)
     cost = OVERHEAD + ENTRY * lengths.sum() * (1 + border) + PRODUCT * (lengths @ lengths)
-    if cost > budget or 24 * lengths.max(initial=0) ** 2 > MEMORY_LIMIT or border >= border_limit(weighted.matrix):
+    if cost > budget or 24 * lengths.max(initial=0) ** 2 > MEMORY_LIMIT:
+        return None
+    if border > min(FEW, border_limit(weighted.matrix) // 2):
         return None
     precision = gram(rows.noisy.matrix, 1 / rows.variances)
     if not np.isfinite(precision.data).all():
@@ -60,7 +63,9 @@ def _least_cost(form: Form) -> float:
     if 48 * sum(entries) > MEMORY_LIMIT:
         return math.inf
     noises = [factor.noise.spread for factor in (*form.definitions, *form.observations) if factor.noise.full]
-    return OVERHEAD + ENTRY * sum(entries) + DECORRELATION * sum(noise.size * noise.shape[-1] for noise in noises)
+    cubes = sum(noise.size * noise.shape[-1] for noise in noises)
+    exact = sum(_entries(definition.mean) for definition in form.definitions if not definition.noise.spread.any())
+    return OVERHEAD + ENTRY * sum(entries) + SUBSTITUTION * exact + DECORRELATION * cubes
 
 
 def _entries(linear: Linear) -> int:
@@ -145,7 +150,7 @@ class SparseBelief:
         return peak + (rows.size - len(rows.constraints.offset)) * LOG_2PI / 2 + float(self._covariance.log_volume)
 
     def cavity(self, port: Port) -> Moments:
-        where = self._solver.rows.port_slices()[port]
+        where = self._solver.rows.port_slices[port]
         return Moments(self._cavities.mean[where], self._cavities.var[where])
 
     def marginal(self, query: Query) -> Marginal:
@@ -168,7 +173,7 @@ class SparseBelief:
         spread = np.divide(var, share, out=np.zeros_like(var), where=share != 0)
         return Moments(mean + spread * pull, np.where(share != 0, spread, np.inf))
 
-    def _others(self, chosen: np.ndarray) -> Floats:
+    def _others(self, chosen: Integers) -> Floats:
         """The share and the pull of all other rows, each times the variance, summed over those rows."""
         rows, weights = self._covariance.rows, self._covariance.weights
         slopes = self._pulls - weights * (rows @ self._mean)

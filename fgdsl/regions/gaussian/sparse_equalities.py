@@ -18,7 +18,7 @@ AGREEMENT = 1e-9  # a redundant equality must hold to this share of its summands
 PIVOT = 0.1  # the least share of its row's largest coefficient that an unknown needs to be solved for
 LONG = 64  # substituting a longer row would make a dense block
 FEW = 64  # so up to this many long rows stay as constraints
-GROWTH = 16  # substitution stops when it has multiplied the coefficients by this
+GROWTH = 4  # substitution stops when it has multiplied the coefficients by this
 ROUNDS = 256  # or after this many rounds
 
 
@@ -136,8 +136,8 @@ def _pivots(equalities: Equalities, wanted: Mask) -> tuple[Mask, Integers, Float
     share = sizes / np.maximum.reduceat(sizes, matrix.indptr[:-1])[row]
     readers = np.bincount(column)[column]
     if defining.any():  # its own target, or an input that only it reads, as u in x[t] = x[t-1] + u[t]
-        own = column == targets[row]
-        cost = np.where(own, np.minimum(readers, 3), np.where((readers == 1) & (share >= PIVOT), 2.5, 5 - share))
+        own, private = column == targets[row], (readers == 1) & (share >= PIVOT**4)
+        cost = np.select([own & (readers == 1), private, own], [0.0, 2 - share, 3.0], 5 - share)
         cost[~defining[row]] = np.inf
     else:  # only the first row to read an unknown may be solved for it, so no row is changed by a later one
         first = np.full(matrix.shape[1], len(targets))

@@ -18,8 +18,9 @@ from fgdsl.regions.gaussian.sparse_equalities import Matrix
 
 # Prices, in the flops that dense BLAS does in the same time.
 COLUMN = 50.0  # factoring and inverting a sparse column, per squared entry
-EDGE = 500.0  # a round of ordering, per edge
+EDGE = 1000.0  # a round of ordering, per edge
 ROUND = 2e7  # and per round
+FILL = 1e4  # the least that an edge added between sparse nodes comes to cost in the end
 SLACK = 1.25  # how far an unknown's degree may exceed its neighbours' and still count as low
 
 
@@ -53,7 +54,8 @@ def minimum_degree(pattern: Matrix, budget: float) -> Order | None:
         if remaining**3 - (remaining - count.sum()) ** 3 < spent + price:
             break
         cost, entries, effort = cost + spent, entries + np.sum(count * length), effort + price
-        if max(cost, effort) > budget or 32 * entries > MEMORY_LIMIT:
+        fill = np.diff(graph.indptr)[degrees < np.inf].sum() - pattern.nnz
+        if max(cost, effort / 2, FILL * fill) > budget or 32 * (entries + 4 * fill) > MEMORY_LIMIT:
             return None
         turn[nodes[chosen]] = number
         rest = (weights > 0) & ~chosen
