@@ -8,6 +8,7 @@ from fgdsl.arrays import Floats
 from fgdsl.rules.messages import Moments, Site, Tilted
 
 LEAST_PRECISION = 1e-12  # of a robust site, relative to its cavity's
+CACHED_ROWS = 8192
 NO_CAVITY = 1e-10  # a cavity with a smaller share of its site's precision counts as flat
 
 
@@ -34,6 +35,9 @@ def product(cavity: Moments, site: Site) -> Moments:
 
 def log_overlap(cavity: Moments, site: Site) -> float:
     """Σ log ∫ cavity·site, written about the product's mean."""
+    if len(cavity.mean) > CACHED_ROWS:
+        stretches = (slice(start, start + CACHED_ROWS) for start in range(0, len(cavity.mean), CACHED_ROWS))
+        return sum(log_overlap(Moments(*(a[s] for a in cavity)), Site(*(a[s] for a in site))) for s in stretches)
     gain = site.precision * cavity.var
     slope = (site.weighted_mean - site.precision * cavity.mean) / (1 + gain)
     shift = cavity.var * slope

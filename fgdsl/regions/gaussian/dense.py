@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
 
@@ -60,6 +61,13 @@ class DenseSolver:
         rows = sum(design.size for design in self.designs.values())
         flops = sum(design.cost for design in self.designs.values())
         return rows >= BLOCK_ROWS // 2 and flops * min(1, BLOCK_ROWS / rows) >= 16.0 * self.form.size**3
+
+    def sampled(self, ports: Iterable[Port], stride: int) -> DenseSolver:
+        """The solver for one row in `stride` of these ports."""
+        sample = copy.copy(self)
+        sample.base = self.base
+        sample.designs = self.designs | {port: Design(port.projection, self.form, stride) for port in ports}
+        return sample
 
     def sited(self, sites: Sites) -> Sited:
         """Everything that is not in the base joint."""
@@ -188,9 +196,10 @@ class DenseBelief:
 class Running:
     """A belief that takes in changed sites one block at a time, for the cost of that block."""
 
-    def __init__(self, solver: DenseSolver, sites: Sites) -> None:
-        self.solver, self.joint = solver, solver.solve(sites).joint
-        self._shift, self._change = np.zeros(self.joint.rank), np.eye(self.joint.rank)
+    def __init__(self, solver: DenseSolver, start: DenseBelief) -> None:
+        self.solver, self.joint = solver, start.joint
+        self._identity = np.eye(self.joint.rank)
+        self._shift, self._change, self._farthest = np.zeros(self.joint.rank), self._identity, 0.0
 
     def cavity(self, port: Port, rows: slice, site: Site) -> Moments:
         return _divided(self.joint.moments(self.solver.designs[port].block(rows)), site)[0]
@@ -200,14 +209,14 @@ class Running:
         pieces = [(self.solver.designs[port].block(rows), site) for port, (rows, site) in differences.items()]
         self.joint, shift, change = multiply(self.joint, lambda: pieces)
         self._shift, self._change = self._shift + shift @ self._change, change @ self._change
+        stretch = 2 * np.abs(self._change - self._identity).max(initial=0)
+        self._farthest = max(self._farthest, float(np.abs(self._shift).max(initial=stretch)))
 
     def moved(self) -> float:
-        """How far the mean, in deviations, or the covariance, relatively, has moved since the last call."""
-        identity = np.eye(self.joint.rank)
-        stretch = np.abs(self._change.T @ self._change - identity).max(initial=0)
-        distance = max(np.abs(self._shift).max(initial=0), stretch)
-        self._shift, self._change = np.zeros(self.joint.rank), identity
-        return float(distance)
+        """The farthest that the mean, in deviations, or the covariance, relatively, has been since the last call."""
+        farthest = self._farthest
+        self._shift, self._change, self._farthest = np.zeros(self.joint.rank), self._identity, 0.0
+        return farthest
 
     def belief(self, sites: Sites) -> DenseBelief:
         return DenseBelief(self.solver, self.joint, sites)

@@ -97,10 +97,14 @@ class Block:
 
 
 class Design:
-    """Terms that read the same unknowns in every row stay a dense matrix, which is never copied whole."""
+    """Terms that read the same unknowns in every row stay a dense matrix, which is never copied whole.
 
-    def __init__(self, linear: Linear, form: Form) -> None:
-        self.shape, self.size = linear.shape, linear.size
+    With a `stride`, the design is a sample that has one entry in that many as a row.
+    """
+
+    def __init__(self, linear: Linear, form: Form, stride: int = 1) -> None:
+        self.shape, self.size = linear.shape, len(range(0, linear.size, stride))
+        self._stride = stride
         self._offset = linear.offset[..., None]
         self._shared, self._gathered, columns = [], [], [np.empty(0, np.intp)]
         for variable, coefficients, positions in linear.terms:
@@ -110,7 +114,7 @@ class Design:
             else:
                 self._gathered.append((coefficients, positions, form.starts[variable]))
         self._columns = np.concatenate(columns)
-        self.cost, self.scattered = cost_of(linear, form.size)
+        self.cost, self.scattered = cost_of(linear, form.size, stride)
         self._last: tuple[slice | None, Block | None] = None, None
 
     def stretches(self, multiple: int = 1) -> Iterator[slice]:
@@ -120,9 +124,10 @@ class Design:
     def block(self, rows: slice | Integers) -> Block:
         last_rows, block = self._last
         if not isinstance(rows, slice):
-            return self._block(rows, len(rows))
+            return self._block(rows * self._stride, len(rows))
         if block is None or rows != last_rows:
-            block = self._block(rows, len(range(self.size)[rows]))
+            entries = range(0, math.prod(self.shape), self._stride)[rows]
+            block = self._block(slice(entries.start, entries.stop, entries.step), len(entries))
             self._last = rows, block
         return block
 
@@ -163,12 +168,13 @@ def _pick(array: Array, shape: Shape, rows: slice | Integers) -> Array:
     return np.broadcast_to(array, (*shape, width))[np.unravel_index(numbers, shape)].T
 
 
-def cost_of(linear: Linear, size: int) -> tuple[float, bool]:
+def cost_of(linear: Linear, size: int, stride: int = 1) -> tuple[float, bool]:
     """The flops of one pass over the rows, and whether scattering them is the cheaper way."""
     shared = sum(term.positions.size for term in linear.terms if math.prod(term.positions.shape[:-1]) == 1)
     gathered = sum(term.positions.shape[-1] for term in linear.terms) - shared
-    projecting = 2.0 * linear.size * size * (size + shared + min(size, GATHER_FLOPS * gathered / 2))
-    scattering = linear.size * (4.0 * shared**2 + SCATTER_FLOPS * gathered * (gathered + shared))
+    rows = linear.size / stride
+    projecting = 2.0 * rows * size * (size + shared + min(size, GATHER_FLOPS * gathered / 2))
+    scattering = rows * (4.0 * shared**2 + SCATTER_FLOPS * gathered * (gathered + shared))
     scattering += 3.0 * size**3 + CALL_FLOPS
     return min(projecting, scattering), scattering < 0.75 * projecting
 

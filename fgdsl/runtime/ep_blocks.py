@@ -1,0 +1,118 @@
+"""Sweeps over a long plate in blocks that fit the cache, with the dense belief revised after each.
+
+With many rows per unknown this is close to Newton's method, and ends after about three sweeps.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Generator, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fgdsl.regions.gaussian.belief import Belief, Improper
+from fgdsl.regions.gaussian.dense import Running
+from fgdsl.regions.gaussian.dense_rows import BLOCK_ROWS
+from fgdsl.regions.gaussian.factors import Port
+from fgdsl.regions.gaussian.plan import Plan
+from fgdsl.rules.messages import Moments, Site
+from fgdsl.runtime.ep_ledger import Block, Ledger
+from fgdsl.runtime.ep_parallel import Sweeper
+from fgdsl.runtime.ep_sites import matched, usable
+from fgdsl.runtime.ep_steps import remaining_error
+
+FIRST_ROWS = 12  # per unknown, at least, in the smallest sample
+GROWTH = 7  # from one sample to the next
+LINK_PRECISION = 0.3  # about what a row of a probit, logit or log link adds
+FALTERING = 0.3  # sweeps that shrink the step by less give way to extrapolation
+
+
+class _Rough(NamedTuple):
+    """The options for a sample."""
+
+    ep: str
+    tol: float = 0.5
+    max_iterations: int = 50
+    damping: float | None = None
+
+
+def sweep(plan: Plan, ledger: Ledger) -> Generator[Block, None, Belief | None]:
+    """Returns None, with the sites so far in the ledger, if the belief turns improper or is slow to settle."""
+    parts, steps = -(-ledger.size // BLOCK_ROWS), list[float]()
+    order = sorted(range(parts), key=lambda part: f"{part:b}"[::-1])  # so that sorted data arrives mixed
+    ledger.cavity = Moments(*np.empty((2, ledger.size)))
+    try:
+        running = Running(plan.solver, (yield from _warm_up(plan, ledger)))
+        while not ledger.finished:
+            if len(steps) > 2 and steps[-1] > max(FALTERING * steps[-2], 1e-9):
+                return None
+            ledger.begin_sweep()
+            for part in order:
+                yield from _visit(running, ledger, ledger.stretch(part, parts))
+            steps.append(running.moved())
+            ledger.iterations += 1
+            ledger.converged = remaining_error(steps) < ledger.options.tol
+    except Improper:
+        return None
+    return running.belief(ledger.split(ledger.sites) | plan.fixed_sites)
+
+
+def _warm_up(plan: Plan, ledger: Ledger) -> Generator[Block, None, Any]:
+    """Settle roughly on ever larger samples from all over the plate, so that the first sweep starts near the answer.
+
+    The smallest tries link scale first: from a wide prior, a bounded likelihood is slow to leave its plateau.
+    """
+    mode = "robust" if ledger.options.ep == "robust" else "auto"
+    smallest, *larger = _strides(ledger.size, FIRST_ROWS * max(plan.form.size, 8))
+    sample = Ledger(plan.ports, _Rough(mode, max_iterations=12), smallest)
+    sample.sites[0] = LINK_PRECISION
+    belief = yield from _settle(plan, sample)
+    if not sample.converged:
+        sample = Ledger(plan.ports, _Rough(mode), smallest)
+        belief = yield from _settle(plan, sample)
+    for stride in larger:
+        last, sample = sample, Ledger(plan.ports, _Rough(mode), stride)
+        sample.adopt(last)
+        belief = yield from _settle(plan, sample)
+    ledger.adopt(sample)
+    return belief
+
+
+def _settle(plan: Plan, sample: Ledger) -> Generator[Block, None, Belief]:
+    sampled = copy.copy(plan)
+    sampled.solver = plan.solver.sampled(plan.ports, sample.stride)
+    return Sweeper(sampled, sample, blocks=True).sweep()
+
+
+def _strides(size: int, fewest: int) -> list[int]:
+    """Each divides the one before. They are odd, so that data with a period of two or four is sampled fairly."""
+    strides = [max(size // max(BLOCK_ROWS // 2, size // 64), 5) | 1]
+    while size // strides[0] < fewest and strides[0] > 1:
+        strides[0] -= 2
+    while size // (strides[0] * GROWTH) >= fewest:
+        strides.insert(0, strides[0] * GROWTH)
+    return strides
+
+
+def _visit(running: Running, ledger: Ledger, stretch: dict[Port, slice]) -> Iterator[Block]:
+    block = ledger.block(stretch)
+    old = {port: Site(*ledger.sites[:, where]) for port, where in stretch.items()}
+    for port, site in old.items():
+        cavity = usable(running.cavity(port, block.rows(port), site), site)
+        if cavity is None:
+            raise Improper
+        block.cavity(port).mean[:], block.cavity(port).var[:] = cavity
+    yield block
+    try:
+        _revise(running, block, old, dict(ledger.proposals(block, ledger.negative_share)))
+    except Improper:
+        if ledger.iterations:  # only the first sweep may bend the rule, since the next one replaces its sites
+            raise
+        _revise(running, block, old, {port: matched(block.cavity(port), block.tilted[port], 0.0) for port in old})
+
+
+def _revise(running: Running, block: Block, old: dict[Port, Site], new: dict[Port, Site]) -> None:
+    running.revise({port: (block.rows(port), Site(*map(np.subtract, site, old[port]))) for port, site in new.items()})
+    for port, site in new.items():
+        old[port].precision[:], old[port].weighted_mean[:] = site

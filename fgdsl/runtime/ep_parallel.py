@@ -1,0 +1,161 @@
+"""Sweeps in which all sites move at once, on any back end, under step control."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Generator
+from dataclasses import dataclass
+
+import numpy as np
+
+from fgdsl.arrays import Floats
+from fgdsl.errors import InferenceError
+from fgdsl.regions.gaussian.belief import Belief, Improper
+from fgdsl.regions.gaussian.plan import Plan
+from fgdsl.rules.messages import Moments, Site
+from fgdsl.runtime.ep_ledger import Block, Ledger
+from fgdsl.runtime.ep_sites import deviation, log_overlap, product, usable
+from fgdsl.runtime.ep_steps import Fallback, Mixer, remaining_error
+
+ROWS = 16384  # handed to the rules at a time
+SHORT_STEP = 1.0  # deviations; over such steps the iteration is nearly linear
+OVERSHOOT = 1.0  # the loss of log evidence for which a step that turns back is taken back
+RETREATS = 4
+RUNAWAY = 1e12  # a flat unknown whose variance grows so much has no proper posterior
+
+
+@dataclass(slots=True)
+class _State:
+    """Sites under which the belief and all cavities are proper."""
+
+    sites: Floats
+    belief: Belief
+    cavity: Moments
+    marginal: Moments
+    deviation: Floats
+    log_weight: float = math.nan  # of all factors under these cavities, once the rules have seen them
+
+    def log_evidence(self) -> float:
+        return self.belief.log_normaliser + self.log_weight - log_overlap(self.cavity, Site(*self.sites))
+
+    def effect(self, sites: Floats) -> Floats:
+        """What each of `sites` alone would do to its marginal: to the precision, relatively, and to the mean."""
+        effect = sites - self.sites
+        effect[1] -= effect[0] * self.marginal.mean
+        effect *= self.marginal.var
+        effect[1] /= self.deviation
+        return effect.reshape(-1)
+
+    def distance(self, other: _State) -> float:
+        """The largest change of a marginal's mean, in deviations, or of its variance, relatively."""
+        change = np.maximum(abs(self.marginal.mean - other.marginal.mean), 2 * abs(self.deviation - other.deviation))
+        return float((change / np.minimum(self.deviation, other.deviation)).max(initial=0.0))
+
+
+class Sweeper:
+    def __init__(self, plan: Plan, ledger: Ledger, blocks: bool) -> None:
+        self.plan, self.ledger, self.options = plan, ledger, ledger.options
+        self._parts = max(1, -(-ledger.size // ROWS)) if blocks else 1
+        self._mixer = Mixer()
+        self._narrowest = math.inf
+
+    def sweep(self) -> Generator[Block, None, Belief]:
+        ledger, fallback = self.ledger, Fallback[_State](self.ledger.negative_share)
+        state = previous = self._start()
+        steps: list[float] = []
+        while not ledger.finished:
+            target = yield from self._proposed(state)
+            residual = state.effect(target)
+            if steps and steps[-1] > SHORT_STEP and (shorter := self._taken_back(previous, state, residual)):
+                state, steps[-1] = shorter, previous.distance(shorter)
+                continue
+            previous = state
+            state, hindered = self._advanced(state, target, residual, bool(steps) and steps[-1] < SHORT_STEP)
+            steps.append(max(previous.distance(state), float(np.abs(residual).max(initial=0.0))))
+            ledger.converged = remaining_error(steps, caution=0.1) < self.options.tol
+            if self.options.ep == "auto" and fallback.review(state, steps[-1], hindered, target[0], ledger.iterations):
+                ledger.negative_share, ledger.converged = fallback.share, False
+                state, steps, self._mixer = fallback.resume or self._tempered(state), [], Mixer()
+            self._check_bounded(state, hindered)
+        ledger.sites = state.sites
+        return state.belief
+
+    def _start(self) -> _State:
+        """From the sites at hand, else from those without their negative ones, else afresh."""
+        sites = self.ledger.sites
+        state = self._state(sites)
+        if state is None and (negative := sites[0] < 0).any():
+            state = self._state(np.where(negative, 0.0, sites))
+        if state := state or self._state(self.ledger.weak_sites()):
+            return state
+        raise Improper
+
+    def _state(self, sites: Floats) -> _State | None:
+        try:
+            belief = self.plan.given(self.ledger.split(sites))
+            cavities = [belief.cavity(port) for port in self.plan.ports] or [Moments(*sites)]
+        except Improper:
+            return None
+        site = Site(sites[0], sites[1])
+        cavity = usable(cavities[0] if len(cavities) == 1 else Moments(*np.concatenate(cavities, axis=1)), site)
+        if cavity is None or (site.precision * cavity.var).min(initial=0.0) <= -1:
+            return None
+        marginal = product(cavity, site)
+        return _State(sites, belief, cavity, marginal, deviation(marginal))
+
+    def _proposed(self, state: _State) -> Generator[Block, None, Floats]:
+        """One sweep of the rules, and the sites that they ask for."""
+        ledger, target = self.ledger, state.sites.copy()
+        ledger.begin_sweep()
+        ledger.cavity = state.cavity
+        for part in range(self._parts):
+            stretch = ledger.stretch(part, self._parts)
+            yield (block := ledger.block(stretch))
+            for port, site in ledger.proposals(block, ledger.negative_share):
+                target[0, stretch[port]], target[1, stretch[port]] = site
+        ledger.iterations += 1
+        state.log_weight = sum(ledger.log_weights.values())
+        return target
+
+    def _taken_back(self, previous: _State, state: _State, residual: Floats) -> _State | None:
+        """Half of the last step, if it overshot: the rules point back, and the evidence has fallen."""
+        if self.options.damping is not None or not self.plan.exact or state.effect(previous.sites) @ residual <= 0:
+            return None
+        if not previous.sites.any() or state.log_evidence() > previous.log_evidence() - OVERSHOOT:
+            return None
+        self._mixer.shorten()
+        return self._state((previous.sites + state.sites) / 2)
+
+    def _advanced(self, state: _State, target: Floats, residual: Floats, linear: bool) -> tuple[_State, bool]:
+        """The boldest step towards `target` that leaves everything proper, and whether that held it back."""
+        if self.options.damping is not None:
+            share = 1 - self.options.damping
+        else:
+            mixed = self._mixer.extrapolated(target, residual, linear and self.plan.exact)
+            if mixed is not None and self.ledger.negative_share == 0:
+                mixed = np.where(mixed[0] > 0, mixed, target)
+            # A step against the residual would head for an unstable fixed point, or the ghost of one.
+            if mixed is not None and state.effect(mixed) @ residual > 0 and (bold := self._state(mixed)):
+                return bold, False
+            share = self._mixer.share
+        for retreats in range(RETREATS):
+            if new := self._state(target if share == 1 else state.sites + share * (target - state.sites)):
+                return new, retreats > 0
+            if self.options.ep == "plain" and (target[0] < 0).any():
+                labels = ", ".join({port.label: None for port in self.plan.ports})
+                raise InferenceError(f'ep="plain" met an improper belief at {labels}; "auto" and "robust" avoid that')
+            share /= 2
+        return state, True
+
+    def _tempered(self, state: _State) -> _State:
+        """The state with its negative precisions halved and its means kept, which is well clear of improper."""
+        rise = np.maximum(-state.sites[0], 0) / 2
+        return self._state(state.sites + np.stack([rise, rise * state.marginal.mean])) or state
+
+    def _check_bounded(self, state: _State, hindered: bool) -> None:
+        """Raises `Improper` where the sites let a flat unknown spread without end."""
+        if self.plan.has_flat:
+            width = float(state.marginal.var.max(initial=0.0))
+            self._narrowest = min(self._narrowest, width)
+            if width > RUNAWAY * self._narrowest:
+                raise Improper
