@@ -6,6 +6,7 @@ Copies are solved in chunks that fit the cache, on all cores. A chunk runs on od
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import cache
 from math import prod
 from typing import NamedTuple
 
@@ -14,8 +15,8 @@ import numpy as np
 from fgdsl.arrays import Floats, Integers
 from fgdsl.errors import InferenceError
 from fgdsl.kernels import CORES, split
-from fgdsl.regions.discrete import loopy_codewords
 from fgdsl.regions.discrete.form import Block, Form, Impossible, Options
+from fgdsl.regions.discrete.loopy_decoding import decode
 from fgdsl.regions.discrete.loopy_graph import Graph
 from fgdsl.regions.discrete.loopy_iteration import Messages, iterate
 from fgdsl.regions.discrete.loopy_logs import Logs
@@ -24,7 +25,6 @@ from fgdsl.regions.discrete.loopy_weights import Weights, for_kernels
 
 CHUNK_NUMBERS = 400_000
 THREAD_NUMBERS = 50_000  # less work is not worth a second thread
-TIE = 1e-9  # between log max-marginals
 HUGE = 1e6  # a log weight that would swallow the digits of others
 
 
@@ -107,41 +107,16 @@ class Solution:
         if self._form.task == "max":
             self._decode(messages)
         else:
-            self._log_weights[copies], self._marginals[copies] = messages.bethe(), messages.probs
+            self._log_weights[copies], self._marginals[copies] = messages.bethe(), messages.marginals()
         return Run(messages, np.flatnonzero(~messages.escaped))
 
     def _decode(self, messages: Messages) -> None:
-        """Each node's best state if together they are clearly the best configuration, or else the result of a search."""
-        weights, graph, form = messages.weights, self._graph, self._form
-        beliefs, logs = messages.log_beliefs(), None
-        for c in np.flatnonzero(~messages.escaped):
-            copy, peaks = int(weights.copies[c]), np.flatnonzero(beliefs[c] == 0)
-            states = peaks[np.searchsorted(peaks, form.offsets[:-1])] - form.offsets[:-1]
-            log_weight = weights.log_weight_of(states, c)
-            clear = self._converged[copy] and np.count_nonzero(beliefs[c] > -TIE) == form.node_count
-            if (
-                log_weight == -np.inf
-                and graph.is_code
-                and loopy_codewords.affordable(graph.wiring)
-                and (form.sizes == 2).all()
-            ):
-                log_odds = beliefs[c, 1::2] - beliefs[c, ::2]
-                word = loopy_codewords.nearby_codeword(graph.wiring, weights.odd[c % len(weights.odd)], log_odds)
-                if word is None or (log_weight := weights.log_weight_of(word, c)) == -np.inf:
-                    raise Impossible(copy)
-                states = word
-            elif log_weight == -np.inf or not (clear or graph.is_code):
-                logs = logs or messages.in_logs()
-                found = logs.search(c)
-                if found is not None and (weight := weights.log_weight_of(found, c)) > log_weight:
-                    states, log_weight = found, weight
-            if log_weight == -np.inf:
-                raise InferenceError("loopy max-product found no configuration that satisfies all the constraints")
-            self._best[copy], self._log_weights[copy], self._marginals[copy] = (
-                states,
-                log_weight,
-                beliefs[c] + log_weight,
-            )
+        beliefs, in_logs = messages.log_beliefs(), cache(messages.in_logs)
+        for c in np.flatnonzero(~messages.escaped).tolist():
+            copy = messages.weights.copies[c]
+            states, log_weight = decode(messages.weights, c, beliefs[c], in_logs, converged=self._converged[copy])
+            self._best[copy], self._log_weights[copy] = states, log_weight
+            self._marginals[copy] = beliefs[c] + log_weight
 
     def marginals(self) -> Floats:
         return self._marginals

@@ -18,7 +18,7 @@ ROUNDING = 1e-13  # a smaller relative change is no change
 SLOWEST = 0.99  # rate of convergence that is allowed for
 DOUBT = 0.01  # a frame of a code is decoded when its checks hold and no bit is more doubtful
 WINDOW = 10  # iterations over which oscillation is judged
-MOST_DAMPING = 0.875
+MOST_DAMPING = 0.75
 
 
 class Outcome(NamedTuple):

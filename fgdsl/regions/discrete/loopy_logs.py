@@ -20,13 +20,14 @@ from fgdsl.regions.discrete.loopy_weights import Weights
 MAX, LOG_SUM, SUM = range(3)  # how a table's entries combine: the first two in logs, the last as plain numbers
 SAFE_SPREAD = 690.0  # of log weights whose products cannot underflow
 FLOOR = -1e300  # for finite messages, which grow without bound around cycles of hard constraints
+TAIL = -600.0  # below this log probability, what is watched falls as 1 / log, so that changes stay visible
 WARM_FLOOR = -40.0  # for messages from an earlier solve, whose zeros may no longer hold
 SEARCH_UPDATES, SEARCH_SWEEPS = 3_000_000, 100  # a search gives up after the sum of these
 FOUND, EXHAUSTED, GAVE_UP = range(3)
 
 
 class Copy(NamedTuple):
-    """The numbers of one copy."""
+    """The numbers of one copy, or of several along a first axis that may have length 1. The pools are shared."""
 
     evidence: Floats
     places: Integers  # of each table in the two pools below
@@ -58,31 +59,17 @@ class Logs:
         wiring, count = self.graph.wiring, len(weights.copies)
         self.messages = np.zeros((count, wiring.slots[-1])) if messages is None else messages
         self.finite, self.zeros = np.empty_like(weights.evidence), np.empty(weights.evidence.shape, np.intp)
-        self.probs = np.empty_like(weights.evidence)
+        self.probs = np.empty_like(weights.evidence)  # to watch convergence on; inexact below exp(TAIL)
         self.escaped = np.zeros(count, np.bool_)  # logs hold any number
         logs, places = weights.tables
         plain, (peaks, spreads) = np.empty_like(logs), np.empty((2, *places.shape))
         _exponentiate(logs, places, wiring.entries, plain, peaks, spreads)
-        self._copies = [
-            Copy(
-                evidence,
-                places[c % len(places)],
-                logs,
-                plain,
-                peaks[c % len(places)],
-                spreads[c % len(places)],
-                weights.odd[c % len(weights.odd)],
-                *state,
-            )
-            for c, (evidence, *state) in enumerate(
-                zip(weights.evidence, self.messages, self.finite, self.zeros, strict=True)
-            )
-        ]
+        state = self.messages, self.finite, self.zeros
+        self._all = Copy(weights.evidence, places, logs, plain, peaks, spreads, weights.odd, *state)
         width = np.diff(wiring.slots[wiring.starts]).max(initial=0) + 2
         self._scratch = Scratch(*np.empty((3, width)), *np.empty((2, width + 2 * wiring.entries.max(initial=0))))
         self._shifts = np.zeros(count)
-        for c in range(count):
-            self._refresh(c)
+        self._advance(np.arange(count), np.zeros(0, np.intp), np.zeros(count))
 
     def restarted(self, weights: Weights) -> Logs:
         return Logs(weights, np.maximum(self.messages, WARM_FLOOR))
@@ -91,14 +78,21 @@ class Logs:
         return self
 
     def sweep(self, active: Integers, damping: Floats, iteration: int) -> None:
-        for c in active.tolist():
-            _sweep(self.graph.wiring, self._copies[c], self._scratch, self.graph.schedule, self.maximise, damping[c])
-            self._refresh(c)
+        self._advance(active, self.graph.schedule, damping)
 
-    def _refresh(self, c: int) -> None:
-        self._shifts[c], dead = _refresh(self.graph.wiring, self._copies[c], self.probs[c])
+    def _advance(self, active: Integers, schedule: Integers, damping: Floats) -> None:
+        results = self.probs, self._shifts
+        c, dead = _advance(
+            self.graph.wiring, self._all, self._scratch, active, schedule, self.maximise, damping, *results
+        )
         if dead >= 0:
             raise Impossible(int(self.weights.copies[c]), dead)
+
+    def marginals(self) -> Floats:
+        weights = np.exp(self.log_beliefs())
+        return weights / np.repeat(
+            np.add.reduceat(weights, self.graph.wiring.offsets[:-1], axis=1), self.graph.form.sizes, axis=1
+        )
 
     def log_beliefs(self) -> Floats:
         """Each node's peak is 0."""
@@ -113,7 +107,8 @@ class Logs:
     def bethe(self) -> Floats:
         """Each copy's Σ log Z(factor) + Σ (1 − degree) log Z(node)."""
         wiring = self.graph.wiring
-        factors = np.array([_factor_terms(wiring, copy, self._scratch, self.maximise) for copy in self._copies])
+        factors = np.empty(len(self.probs))
+        _factor_terms(wiring, self._all, self._scratch, self.maximise, factors)
         if (factors == -inf).any():
             raise Impossible(int(self.weights.copies[factors.argmin()]))
         peaks = np.maximum.reduceat(self.probs, wiring.offsets[:-1], axis=1)  # 1 / Z(node)
@@ -121,7 +116,7 @@ class Logs:
 
     def search(self, c: int) -> Integers | None:
         """One configuration of non-zero weight, the best one in a forest; None if the search gives up."""
-        graph, copy = self.graph, self._copies[c]
+        graph, copy = self.graph, _select(self._all, c)
         states, marks = np.zeros((2, graph.form.node_count), np.intp)
         trail = np.empty((len(copy.zeros) + 1, 2), np.intp)
         work = self.maximise, states, marks, trail, np.empty(graph.form.sizes.max())
@@ -149,6 +144,15 @@ def _exponentiate(
             peaks[c, table], spreads[c, table] = peak, peak - least if peak > -inf else inf
             for entry in range(first, first + entries[table]):
                 plain[entry] = exp(logs[entry] - peak) if logs[entry] > -inf else 0.0
+
+
+@kernel
+def _select(copies: Copy, c: int) -> Copy:
+    evidence, places, logs, plain, peaks, spreads, odd, messages, finite, zeros = copies
+    t = c % len(places)
+    return Copy(
+        evidence[c], places[t], logs, plain, peaks[t], spreads[t], odd[c % len(odd)], messages[c], finite[c], zeros[c]
+    )
 
 
 @kernel
@@ -239,7 +243,7 @@ def _check_messages(degree: int, odd: int, scratch: Scratch, maximise: bool) -> 
 
 @kernel
 def _with_bit(evens: float, odds: float, flip: float, unit: float) -> tuple[float, float]:
-    """The probabilities of an even and an odd number of flips after one more bit. `odds` and `flip` count in `unit`s."""
+    """The chances of an even and an odd number of flips after one more bit. `odds` and `flip` count in `unit`s."""
     share = 1 / (1 + flip * unit)
     return (evens + odds * flip * unit * unit) * share, (odds + evens * flip) * share
 
@@ -253,7 +257,7 @@ def _oppose(cavity: Floats, fresh: Floats, bit: int, odd: int, log_odds: float) 
 
 @kernel
 def _propose(wiring: Wiring, copy: Copy, scratch: Scratch, factor: int, maximise: bool) -> float:
-    """Fill `scratch` with the factor's cavities, scaled to peak 0, and its new messages. Gives the log scale left out."""
+    """Fill `scratch` with the factor's cavities, at peak 0, and its new messages. Gives the log scale left out."""
     first, last = wiring.starts[factor], wiring.starts[factor + 1]
     slots, cavity, fresh = wiring.slots, scratch.cavity, scratch.fresh
     base, width, scale, spread = slots[first], slots[last] - slots[first], 0.0, 0.0
@@ -286,6 +290,28 @@ def _propose(wiring: Wiring, copy: Copy, scratch: Scratch, factor: int, maximise
 
 
 @kernel
+def _advance(
+    wiring: Wiring,
+    copies: Copy,
+    scratch: Scratch,
+    active: Integers,
+    schedule: Integers,
+    maximise: bool,
+    damping: Floats,
+    probs: Floats,
+    shifts: Floats,
+) -> tuple[int, int]:
+    """One iteration of each active copy. Stops at a copy and node with no state left; the node is otherwise -1."""
+    for c in active:
+        copy = _select(copies, c)
+        _sweep(wiring, copy, scratch, schedule, maximise, damping[c])
+        shifts[c], dead = _refresh(wiring, copy, probs[c])
+        if dead >= 0:
+            return c, dead
+    return 0, -1
+
+
+@inlined
 def _sweep(wiring: Wiring, copy: Copy, scratch: Scratch, schedule: Integers, maximise: bool, damping: float) -> None:
     slots, fresh = wiring.slots, scratch.fresh
     for factor in schedule:
@@ -304,7 +330,7 @@ def _sweep(wiring: Wiring, copy: Copy, scratch: Scratch, schedule: Integers, max
                 copy.zeros[slot + shift] += (old > -inf) - (new > -inf)
 
 
-@kernel
+@inlined
 def _refresh(wiring: Wiring, copy: Copy, probs: Floats) -> tuple[float, int]:
     """Sum the beliefs afresh and scale each to peak 0. Gives the log scale left out, and a node with no state or -1."""
     finite, zeros, offsets, scale = copy.finite, copy.zeros, wiring.offsets, 0.0
@@ -323,7 +349,8 @@ def _refresh(wiring: Wiring, copy: Copy, probs: Floats) -> tuple[float, int]:
             return scale, node
         for state in range(offsets[node], offsets[node + 1]):
             finite[state] -= peak
-            probs[state] = 0.0 if zeros[state] else exp(finite[state])
+            tail = TAIL / finite[state] if finite[state] < TAIL else 1.0
+            probs[state] = 0.0 if zeros[state] else exp(max(finite[state], TAIL)) * tail
             total += probs[state]
         for state in range(offsets[node], offsets[node + 1]):
             probs[state] /= total
@@ -332,22 +359,22 @@ def _refresh(wiring: Wiring, copy: Copy, probs: Floats) -> tuple[float, int]:
 
 
 @kernel
-def _factor_terms(wiring: Wiring, copy: Copy, scratch: Scratch, maximise: bool) -> float:
+def _factor_terms(wiring: Wiring, copies: Copy, scratch: Scratch, maximise: bool, totals: Floats) -> None:
     """Σ log Z(factor), each from the factor's first cavity and new message."""
-    cavity, fresh, total = scratch.cavity, scratch.fresh, 0.0
-    for factor in range(len(wiring.starts) - 1):
-        first, last, term = wiring.starts[factor], wiring.starts[factor + 1], -inf
-        scale = _propose(wiring, copy, scratch, factor, maximise)
-        for state in range(wiring.slots[first + 1] - wiring.slots[first]):
-            term = _plus(term, cavity[state] + fresh[state], LOG_SUM)
-        if scale == -inf or term == -inf:
-            return -inf
-        if factor >= len(copy.places):  # a check's message is only a ratio
-            scale -= _plus(fresh[0], fresh[1], LOG_SUM)
-            for bit in range(1, last - first):
-                scale += _plus(cavity[2 * bit], cavity[2 * bit + 1], LOG_SUM)
-        total += scale + term
-    return total
+    cavity, fresh = scratch.cavity, scratch.fresh
+    for c in range(len(totals)):
+        copy, total = _select(copies, c), 0.0
+        for factor in range(len(wiring.starts) - 1):
+            first, last, term = wiring.starts[factor], wiring.starts[factor + 1], -inf
+            scale = _propose(wiring, copy, scratch, factor, maximise)
+            for state in range(wiring.slots[first + 1] - wiring.slots[first]):
+                term = _plus(term, cavity[state] + fresh[state], LOG_SUM)
+            if factor >= len(copy.places):  # a check's message is only a ratio
+                term -= _plus(fresh[0], fresh[1], LOG_SUM)
+                for bit in range(1, last - first):
+                    term += _plus(cavity[2 * bit], cavity[2 * bit + 1], LOG_SUM)
+            total += scale + term if scale > -inf else scale
+        totals[c] = total
 
 
 @kernel

@@ -20,8 +20,10 @@ from fgdsl.regions.discrete.loopy_weights import Weights
 WIDEST_CHECK = 256  # a check's unscaled sums reach 2^degree
 LAYER_EDGES = 768  # so that a layer's working arrays stay in the first cache
 LEAST, MOST = 1e-290, 1e290  # odds
-TABLE_SPREAD = 200.0  # in logs
+TABLE_SPREAD = 80.0  # in logs, around a pair's first entry
+CERTAIN = 1e200  # odds that no such pair can tell from infinite ones, to double precision
 COLOURS = 62
+TILE = 32  # times the root of the number of pairs
 
 
 class Layers(NamedTuple):
@@ -49,12 +51,13 @@ def layers_of(graph: Graph) -> Layers | None:
     levels = np.empty(len(degrees), np.intp)
     _levels(starts, nodes, pairs, levels, *np.zeros((2, graph.form.node_count), np.intp))
     keys = levels * (WIDEST_CHECK + 1) + degrees
-    factors = np.argsort(keys)
+    factors = np.argsort(keys, kind="stable")
     keys, degrees = keys[factors], degrees[factors]
     bounds = np.flatnonzero(np.diff(keys, prepend=-1, append=-1))
     layers, edges = np.empty((4, len(keys)), np.uintp), np.empty(len(nodes), np.intp)
     count = _arrange(starts, factors, bounds, layers, edges)
-    return Layers(*layers[:, :count], pairs, nodes[edges].astype(np.uint32), edges, factors)
+    degrees, widths, first_edges, first_factors = layers[:, :count]
+    return Layers(degrees, widths, first_edges, first_factors, pairs, nodes[edges].astype(np.uint32), edges, factors)
 
 
 class Odds:
@@ -75,9 +78,10 @@ class Odds:
         self.messages = np.ones((count, len(layers.nodes))) if messages is None else messages
         if messages is not None:
             with np.errstate(all="ignore"):
-                np.multiply.at(self.beliefs, (slice(None), layers.nodes), messages)
+                for beliefs, own in zip(self.beliefs, messages, strict=True):
+                    np.multiply.at(beliefs, layers.nodes, own)
         self.probs = np.empty_like(evidence)
-        self._scratch = np.empty((6, LAYER_EDGES + WIDEST_CHECK))
+        self._scratch = np.empty((6, 2 * LAYER_EDGES + 8))
         _publish(np.arange(count), self.beliefs, self._observed, self.probs, self.escaped)
 
     def restarted(self, weights: Weights) -> Odds:
@@ -85,36 +89,49 @@ class Odds:
 
     def in_logs(self) -> Logs:
         """The copies that escaped have flat messages."""
-        log_odds = np.zeros_like(self.messages)
-        log_odds[:, self.layers.edges] = np.log(np.where(self.escaped[:, None], 1.0, self.messages))
-        messages = np.minimum(np.stack([-log_odds, log_odds], axis=-1), 0.0)
-        return Logs(self.weights, messages.reshape(len(messages), -1))
+        odds = np.empty_like(self.messages)
+        odds[:, self.layers.edges] = np.where(self.escaped[:, None], 1.0, self.messages)
+        return Logs(self.weights, _as_logs(odds))
 
     def sweep(self, active: Integers, damping: Floats, iteration: int) -> None:
         """Pairs are swept in alternate directions, to carry news both ways along a chain."""
         backward = iteration % 2 == 0 and self.layers.pair_count > 0
-        numbers = self._tables, self._odd, self.beliefs, self.messages, *self._scratch
+        numbers = self._tables, self._odd, self.beliefs, self.messages, self._scratch
         _sweep(self.layers, active, damping, backward, self.maximise, *numbers)
         _publish(active, self.beliefs, self._observed, self.probs, self.escaped)
 
+    def marginals(self) -> Floats:
+        return self.probs
+
     def log_beliefs(self) -> Floats:
         """Each node's peak is 0."""
-        with np.errstate(divide="ignore"):
-            log_odds = np.log(self.beliefs)
-        return np.minimum(np.stack([-log_odds, log_odds], axis=-1), 0.0).reshape(len(log_odds), -1)
+        return _as_logs(self.beliefs)
 
     def bethe(self) -> Floats:
         totals = np.empty(len(self.beliefs))
         numbers = self._tables, self._odd, self.beliefs, self.messages, self.weights.evidence
         _bethe(self.layers, self.weights.graph.degrees, *numbers, totals, *self._scratch[:4])
-        return totals + self._corners
+        self.escaped |= ~np.isfinite(totals)
+        return np.where(self.escaped, 0.0, totals) + self._corners
+
+
+def _as_logs(odds: Floats) -> Floats:
+    """The log weights of both states, with peak 0."""
+    with np.errstate(divide="ignore"):
+        log_odds = np.log(odds)
+    return np.minimum(np.stack([-log_odds, log_odds], axis=-1), 0.0).reshape(len(odds), -1)
 
 
 @kernel
 def _levels(starts: Integers, nodes: Integers, pairs: int, levels: Integers, latest: Integers, taken: Integers) -> None:
-    """Pairs that share a node keep their order. Checks take the first colour that is free at all their nodes."""
+    """Pairs that share a node keep their order. Checks take the first colour that is free at all their nodes.
+
+    Each tile of pairs comes after the one before, so that a lattice's layers do not stride over all of memory.
+    """
+    tile, floor, deepest = max(4096, int(TILE * sqrt(pairs))), 0, 0
     for factor in range(len(levels)):
-        level = used = colour = 0
+        floor = deepest if factor % tile == 0 and factor < pairs else floor
+        level, used, colour = floor, 0, 0
         for edge in range(starts[factor], starts[factor + 1]):
             level, used = max(level, latest[nodes[edge]]), used | taken[nodes[edge]]
         while colour < COLOURS and used >> colour & 1:
@@ -123,6 +140,7 @@ def _levels(starts: Integers, nodes: Integers, pairs: int, levels: Integers, lat
         for edge in range(starts[factor], starts[factor + 1]):
             taken[nodes[edge]] |= coloured << colour
             latest[nodes[edge]] = latest[nodes[edge]] if coloured else level + 1
+        deepest = max(deepest, level + 1)
         levels[factor] = level if factor < pairs else pairs + (colour if coloured else COLOURS + level)
 
 
@@ -169,14 +187,11 @@ def _sweep(
     odd: Floats,
     all_beliefs: Floats,
     all_messages: Floats,
-    zero: Floats,
-    one: Floats,
-    evens: Floats,
-    odds: Floats,
-    fresh: Floats,
-    gathered: Floats,
+    scratch: Floats,
 ) -> None:
-    pairs, nodes = np.uintp(layers.pair_count), layers.nodes
+    """Each layer's gathered beliefs give `gains`, the new messages over the old, which then multiply both."""
+    pairs, nodes, gathered, gains = np.uintp(layers.pair_count), layers.nodes, scratch[0], scratch[1]
+    zero, one, evens, odds = scratch[2], scratch[3], scratch[4], scratch[5]
     for copy in active:
         beliefs, messages = all_beliefs[copy], all_messages[copy]
         table, target = tables[copy % len(tables)], odd[copy % len(odd)]
@@ -186,32 +201,34 @@ def _sweep(
             first, factor, size = layers.first_edges[layer], layers.first_factors[layer], degree * width
             for k in range(size):
                 gathered[k] = beliefs[nodes[first + k]]
-            for k in range(size):
-                zero[k], one[k] = _cavity(gathered[k], messages[first + k])
             if factor < pairs:
-                _pair_messages(table, factor, width, zero, one, fresh, maximise)
+                _pair_gains(table, factor, width, gathered, messages, first, gains, maximise)
             else:
-                _check_messages(
-                    target, factor - pairs, degree, width, zero, one, evens, odds, fresh, gathered, maximise
-                )
+                for k in range(size):
+                    zero[k], one[k] = _cavity(gathered[k], messages[first + k])
+                _prefixes(target, factor - pairs, degree, width, zero, one, evens, odds, maximise)
+                _check_gains(degree, width, zero, one, evens, odds, messages, first, gains, maximise)
             if damping[copy] > 0:
-                _damp(fresh, messages, first, size, 1 - damping[copy])
+                _damp(gains, size, 1 - damping[copy])
             for k in range(size):
-                messages[first + k] = fresh[k]
-                gathered[k] = fresh[k] * one[k] / zero[k]
+                messages[first + k] *= gains[k]
+                gathered[k] *= gains[k]
             for k in range(size):
                 beliefs[nodes[first + k]] = gathered[k]
 
 
 @kernel
-def _pair_messages(
-    table: Floats, first: int, width: int, zero: Floats, one: Floats, fresh: Floats, maximise: bool
+def _pair_gains(
+    table: Floats, pair: int, width: int, beliefs: Floats, messages: Floats, first: int, gains: Floats, maximise: bool
 ) -> None:
-    """`table` holds the entries 01, 10 and 11 of each pair, relative to 00."""
-    for k in range(width):
-        t01, t10, t11, j = table[0, first + k], table[1, first + k], table[2, first + k], width + k
-        fresh[k] = _plus(t10 * zero[j], t11 * one[j], maximise) / _plus(zero[j], t01 * one[j], maximise)
-        fresh[j] = _plus(t01 * zero[k], t11 * one[k], maximise) / _plus(zero[k], t10 * one[k], maximise)
+    """`table` holds each pair's entries 01, 10 and 11, relative to 00. A cavity is (old message, belief)."""
+    for left in range(width):
+        right = left + width
+        t01, t10, t11 = table[0, pair + left], table[1, pair + left], table[2, pair + left]
+        left0, left1 = messages[first + left], min(beliefs[left], CERTAIN)
+        right0, right1 = messages[first + right], min(beliefs[right], CERTAIN)
+        gains[left] = _plus(t10 * right0, t11 * right1, maximise) / (_plus(right0, t01 * right1, maximise) * left0)
+        gains[right] = _plus(t01 * left0, t11 * left1, maximise) / (_plus(left0, t10 * left1, maximise) * right0)
 
 
 @kernel
@@ -221,46 +238,61 @@ def _join(even: float, odd: float, zero: float, one: float, maximise: bool) -> t
 
 
 @kernel
-def _check_messages(
+def _prefixes(
     target: Floats,
-    first: int,
+    check: int,
+    ports: int,
+    width: int,
+    zero: Floats,
+    one: Floats,
+    evens: Floats,
+    odds: Floats,
+    maximise: bool,
+) -> None:
+    """For each of `ports`, the xor of the check's target and all bits before it."""
+    for k in range(width):
+        evens[k], odds[k] = 1 - target[check + k], target[check + k]
+    for port in range(ports - np.uintp(1)):
+        for k in range(port * width, port * width + width):
+            evens[k + width], odds[k + width] = _join(evens[k], odds[k], zero[k], one[k], maximise)
+
+
+@kernel
+def _check_gains(
     degree: int,
     width: int,
     zero: Floats,
     one: Floats,
     evens: Floats,
     odds: Floats,
-    fresh: Floats,
-    spare: Floats,
+    messages: Floats,
+    first: int,
+    gains: Floats,
     maximise: bool,
 ) -> None:
-    """Each message joins the bits before it, in `evens` and `odds`, with those after it, in `spare`."""
+    """A message joins its prefix with the xor of the bits after it, which gathers in the last port's cavity."""
     last = degree * width - width
-    for k in range(width):
-        evens[k], odds[k] = 1 - target[first + k], target[first + k]
-    for port in range(degree - np.uintp(1)):
-        for k in range(port * width, port * width + width):
-            evens[k + width], odds[k + width] = _join(evens[k], odds[k], zero[k], one[k], maximise)
-    for k in range(width):
-        spare[k], spare[width + k] = 1.0, 0.0
-    for port in range(degree):
+    for k in range(last, last + width):
+        gains[k] = odds[k] / (evens[k] * messages[first + k])
+    for port in range(np.uintp(1), degree):
+        start = (last - port * width) % last  # LLVM keeps the inner loop scalar if it sees this step down
         for k in range(width):
-            edge, even, odd = last - port * width + k, spare[k], spare[width + k]
+            edge, even, odd = start + k, zero[last + k], one[last + k]
             against, towards = _join(evens[edge], odds[edge], even, odd, maximise)
-            fresh[edge] = towards / against
-            spare[k], spare[width + k] = _join(even, odd, zero[edge], one[edge], maximise)
+            gains[edge] = towards / (against * messages[first + edge])
+            zero[last + k], one[last + k] = _join(even, odd, zero[edge], one[edge], maximise)
 
 
 @kernel
-def _damp(fresh: Floats, messages: Floats, first: int, size: int, step: float) -> None:
+def _damp(gains: Floats, size: int, step: float) -> None:
     """Go only `step` of the way in logs. Halving it is a square root, which vectorises."""
     while step <= 0.5:
         step *= 2
         for k in range(size):
-            fresh[k] = sqrt(fresh[k]) * sqrt(messages[first + k])
+            gains[k] = sqrt(gains[k])
     if step < 1:
         for k in range(size):
-            fresh[k] = messages[first + k] * (fresh[k] / messages[first + k]) ** step
+            gains[k] **= step
 
 
 @kernel
@@ -308,19 +340,13 @@ def _bethe(
             if factor < pairs:
                 for k in range(width):
                     f, j = factor + k, width + k
-                    evens[k] = zero[k] * (zero[j] + table[0, f] * one[j]) + one[k] * (
+                    evens[width + j] = zero[k] * (zero[j] + table[0, f] * one[j]) + one[k] * (
                         table[1, f] * zero[j] + table[2, f] * one[j]
                     )
             else:
-                for k in range(width):
-                    evens[k], odds[k] = 1 - target[factor - pairs + k], target[factor - pairs + k]
-                for port in range(degree):
-                    for k in range(width):
-                        evens[k], odds[k] = _join(
-                            evens[k], odds[k], zero[port * width + k], one[port * width + k], False
-                        )
+                _prefixes(target, factor - pairs, degree + np.uintp(1), width, zero, one, evens, odds, False)
             for k in range(width):
-                total, product = _accumulate(total, product, evens[k])
+                total, product = _accumulate(total, product, evens[degree * width + k])
         for node, belief in enumerate(beliefs):
             total += evidence[copy, 2 * node + (belief > 1)]
             doubt = 1 / belief if belief > 1 else belief

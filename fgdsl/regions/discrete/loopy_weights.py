@@ -107,8 +107,8 @@ def for_kernels(block: Block) -> Block:
     """A block of one node in the one layout that `_add_evidence` is compiled for."""
     if len(block.nodes) > 1:
         return block
-    nodes, which = (np.require(array, np.intp, "CW") for array in (block.nodes[0], block.which))
-    return Block((nodes,), np.require(block.log_weights, np.float64, "CW"), which)
+    nodes, which = (np.require(array, np.intp, ["C", "W"]) for array in (block.nodes[0], block.which))
+    return Block((nodes,), np.require(block.log_weights, np.float64, ["C", "W"]), which)
 
 
 @kernel
