@@ -1,5 +1,11 @@
-"""The finite-discrete region."""
+"""The finite-discrete region.
 
+`factors` are declared, `lowering` turns them into a `form`, the `planner` gives that to a back end, and a `belief`
+reads its solution.
+"""
+
+from fgdsl.regions.discrete.belief import Belief
 from fgdsl.regions.discrete.factors import clamp, parity, query, site, table, together, total, variable
+from fgdsl.regions.discrete.planner import Plan, plan
 
-__all__ = ["clamp", "parity", "query", "site", "table", "together", "total", "variable"]
+__all__ = ["Belief", "Plan", "clamp", "parity", "plan", "query", "site", "table", "together", "total", "variable"]

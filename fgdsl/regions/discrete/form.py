@@ -132,3 +132,41 @@ class Solver(Protocol):
 
     def solve(self, options: Options, sites: Sequence[Block]) -> Solution:
         """`sites` has one block for each of `Form.sites`. Raises `Impossible`."""
+
+
+class Unsuitable(Exception):
+    """A back end cannot take this form, or not at a bearable cost."""
+
+
+class Exact:
+    """What the solutions of direct methods have in common. Each answers only what its task can be asked."""
+
+    log_weight: float
+    converged = True
+    iterations = 0
+    approximations: tuple[str, ...] = ()
+
+    def best(self) -> Integers:
+        raise NotImplementedError
+
+    def joint(self, query: int) -> Floats:
+        raise NotImplementedError
+
+    def cavity(self, site: int) -> Floats:
+        raise NotImplementedError
+
+    def counts(self, table: int) -> Floats:
+        raise NotImplementedError
+
+
+def clamp_weights(states: int) -> Floats:
+    """(K, K + 1): the table that `which = code + 1` chooses for a clamp."""
+    codes = np.arange(-1, states)
+    return np.where((codes < 0) | (codes == codes[1:, None]), 0.0, -np.inf)
+
+
+def tally(block: Block, beliefs: Floats) -> Floats:
+    """A block's expected counts, from its rows' beliefs (K1, ..., Kn, batch, rows)."""
+    which, shape = np.broadcast_to(block.which, beliefs.shape[-2:]).ravel(), block.log_weights.shape
+    sums = [np.bincount(which, beliefs[state].ravel(), shape[-1]) for state in np.ndindex(shape[:-1])]
+    return np.reshape(sums, shape)

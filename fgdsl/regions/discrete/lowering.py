@@ -11,7 +11,7 @@ import numpy as np
 
 from fgdsl.arrays import Array, Floats, Integers
 from fgdsl.regions.discrete.factors import Clamp, Elements, Factor, Parity, Query, Site, Table, Variable
-from fgdsl.regions.discrete.form import NEVER, Block, Checks, Form, Task, Times
+from fgdsl.regions.discrete.form import NEVER, Block, Checks, Form, Task, Times, clamp_weights
 from fgdsl.regions.discrete.layout import Layout, Piece, Split
 
 REMEMBERED_PLANS = 16
@@ -25,13 +25,14 @@ class Lowered:
 
     def __init__(self, items: Iterable[Elements | Factor], task: Task = "sum") -> None:
         self.place, declared = _collect(items)
+        self.declared = declared
         self.pinned = _pinned_parities(declared) if task != "filter" else {}
         if self.pinned:
             self.place = {v: number for number, v in enumerate(v for v in self.place if v not in self.pinned)}
             declared = [
                 self._without_pins(f) for f in declared if not f.ports or f.ports[0].variable not in self.pinned
             ]
-        self.declared = declared
+        self.sites = [factor for factor in declared if type(factor) is Site]
         self.clamps: list[Clamp] = []
         self.factors: list[Factor] = []
         for factor in declared:
@@ -193,8 +194,7 @@ def _constant(table: Table) -> float:
 
 
 def _as_table(clamp: Clamp) -> Table:
-    states = np.arange(clamp.sizes[0])
-    weights = np.where((states[:, None] == np.arange(-1, len(states))) | (np.arange(-1, len(states)) < 0), 0, -np.inf)
+    weights = clamp_weights(clamp.sizes[0])
     return Table(
         clamp.ports, clamp.sizes, clamp.plate, clamp.label, clamp.time, log_weights=weights, which=clamp.codes + 1
     )

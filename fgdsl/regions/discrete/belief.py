@@ -1,0 +1,116 @@
+"""A back end's solution, read in the shapes that were declared."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cached_property
+from itertools import accumulate
+from math import prod
+
+import numpy as np
+
+from fgdsl.arrays import Array, Floats, Integers
+from fgdsl.regions.discrete.factors import Elements, Factor, Query, Site, Table
+from fgdsl.regions.discrete.form import Solution
+from fgdsl.regions.discrete.lowering import Lowered, diagonal
+
+
+class Belief:
+    def __init__(self, lowered: Lowered, solution: Solution) -> None:
+        self._lowered, self._layout, self._solution = lowered, lowered.layout, solution
+        self.log_evidence = self.log_joint = float(solution.log_weight) + lowered.log_constant
+        self.converged, self.iterations = solution.converged, solution.iterations
+        self.approximations = solution.approximations
+
+    def marginal(self, elements: Elements) -> Floats:
+        """(*shape, K): probabilities."""
+        if elements.variable in self._lowered.pinned:
+            return np.eye(2)[self._pinned(elements)]
+        return self._per_state(elements)
+
+    def max_marginal(self, elements: Elements) -> Floats:
+        """(*shape, K): the log weight of the best configuration with each state."""
+        if elements.variable in self._lowered.pinned:
+            return np.where(np.eye(2), self.log_joint, -np.inf)[self._pinned(elements)]
+        constant = self._lowered.log_constant
+        return self._per_state(elements) + constant if constant else self._per_state(elements)
+
+    def best(self, elements: Elements) -> Integers:
+        """State numbers, all from one best configuration."""
+        if elements.variable in self._lowered.pinned:
+            return self._pinned(elements).copy()
+        number = self._lowered.place[elements.variable]
+        first, length, _ = self._layout.runs[number]
+        return _picked(elements, self._layout.variables[number].unfold(self._best[:, first : first + length]))
+
+    def joint(self, query: Query) -> Floats:
+        """(*sizes, *plate), or (*sizes, wanted rows): probabilities."""
+        return self._per_row(query, self._solution.joint, 0.0)
+
+    def cavity(self, site: Site) -> Floats:
+        """(*sizes, *plate): log weights without each row's own table, up to a constant for each row."""
+        return self._per_row(site, self._solution.cavity, -np.inf)
+
+    def counts(self, table: Table) -> Floats:
+        """Expected counts, in the shape of the table's log weights."""
+        distinct = prod(table.log_weights.shape[len(table.sizes) :])
+        counts = np.zeros((*(len(port.states) for port in table.ports), distinct))
+        if not table.ports or table.ports[0].variable in self._lowered.pinned:
+            which = np.arange(distinct).reshape(table.log_weights.shape[len(table.sizes) :])
+            which = np.broadcast_to(which if table.which is None else table.which, table.plate)
+            np.add.at(counts, (*map(self._pinned, table.ports), which), 1.0 if table.rows is None else table.rows)
+        else:
+            number, first = self._lowered.slots[table]
+            for block, piece in enumerate(self._layout.pieces[number], first):
+                diagonal(counts, piece.merged)[...] += self._solution.counts(block)
+        return counts.reshape(table.log_weights.shape)
+
+    @cached_property
+    def _marginals(self) -> Floats:
+        return self._solution.marginals()
+
+    @cached_property
+    def _best(self) -> Integers:
+        return self._solution.best()
+
+    @cached_property
+    def _offsets(self) -> list[int]:
+        return [0, *accumulate(run.length * run.states for run in self._layout.runs)]
+
+    def _pinned(self, elements: Elements) -> Integers:
+        return _picked(elements, np.broadcast_to(self._lowered.pinned[elements.variable], elements.variable.shape))
+
+    def _per_state(self, elements: Elements) -> Floats:
+        number, offsets = self._lowered.place[elements.variable], self._offsets
+        values = self._marginals[:, offsets[number] : offsets[number + 1]]
+        return _picked(elements, self._layout.variables[number].unfold(values, (self._layout.runs[number].states,)))
+
+    def _per_row(self, factor: Factor, read: Callable[[int], Floats], zero: float) -> Floats:
+        """Put the pieces together again."""
+        number, first = self._lowered.slots[factor]
+        plate, pieces, batch = self._layout.plates[number], self._layout.pieces[number], self._layout.batch
+        wanted = None if factor.rows is None else np.flatnonzero(plate.per_row(factor.rows))
+        rows = prod(plate.row_shape) if wanted is None else len(wanted)
+        if len(pieces) == 1 and len(pieces[0].nodes) == len(factor.ports):
+            values = read(first)
+        else:
+            values = np.full(
+                (*(len(port.states) for port in factor.ports), batch, rows), zero if factor.ports else float(zero == 0)
+            )
+            for block, piece in enumerate(pieces, first):
+                assert piece.rows is not None
+                at = piece.rows if wanted is None else np.searchsorted(wanted, piece.rows)
+                diagonal(values, piece.merged)[..., at] = read(block)
+        values = values.reshape((*factor.sizes, batch * rows))
+        if plate.batch != tuple(range(len(plate.batch))):
+            held = np.full((batch, prod(plate.row_shape)), -1)
+            held[:, slice(None) if wanted is None else wanted] = np.arange(batch * rows).reshape(batch, rows)
+            order = plate.unfold(held).ravel()
+            values = values.take(order[order >= 0], axis=-1)
+        return values.reshape(factor.sizes + plate.shape) if wanted is None else values
+
+
+def _picked(elements: Elements, whole: Array) -> Array:
+    if elements.picked is None:
+        return whole
+    return (whole if elements.variable.shape else whole[None])[elements.picked]

@@ -1,0 +1,174 @@
+"""The back end for any graph whose treewidth allows: Shafer-Shenoy propagation on a junction tree."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from fgdsl.arrays import MEMORY_LIMIT, Floats, Integers
+from fgdsl.kernels import CORES, split
+from fgdsl.regions.discrete import cliques
+from fgdsl.regions.discrete import junction_kernels as kernels
+from fgdsl.regions.discrete.cliques import Cliques
+from fgdsl.regions.discrete.form import Block, Exact, Form, Impossible, Options, Scope, Unsuitable
+from fgdsl.regions.discrete.junction_kernels import ANSWERS, ENTRIES, ROWS, WEIGHTS, Answers, Numbers, Work
+from fgdsl.regions.discrete.parity_tables import without_checks
+from fgdsl.regions.discrete.semiring import FINE, LOG, MAX, SCALED, UNDERFLOW
+
+AFFORDABLE_WORK = 2e8  # clique entries over all copies: a few seconds
+AFFORDABLE_RATIO = 2048  # or clique entries for each entry of the tables, however many those are
+THREADED_WORK = 50_000
+REUSES = 1000  # how often a small structure is expected to be solved
+
+
+class Solver:
+    """`memory` keeps the tree between forms of the same structure."""
+
+    def __init__(self, form: Form, memory: dict[Hashable, Any] | None = None) -> None:
+        self.node_count, self.form = form.node_count, without_checks(form)
+        memory = {} if memory is None else memory
+        if "cliques" not in memory:
+            memory["cliques"] = self._cliques(self.form.sizes), self.form.sizes, self.form.offsets
+        found, self.sizes, self.offsets = memory["cliques"]
+        clamps = self.form.clamps
+        if clamps is not None and (found is None or found.work * form.batch > 2000 * len(self.sizes) + 1e6):
+            observed = (clamps >= 0).all(axis=0)  # these cut the graph
+            found = (observed.any() and self._cliques(np.where(observed, 1, self.sizes), found)) or found
+        if found is None:
+            raise Unsuitable
+        self.cliques: Cliques = found
+        self.threaded = (
+            form.batch > 1 and found.work * form.batch > THREADED_WORK and CORES * _bytes(found) < MEMORY_LIMIT
+        )
+        self.summary = f"junction tree of {len(found.tree.own)} cliques, the largest with {found.largest} entries"
+
+    def solve(self, options: Options, sites: Sequence[Block]) -> _Solution:
+        return _Solution(self, sites)
+
+    def _cliques(self, sizes: Integers, rival: Cliques | None = None) -> Cliques | None:
+        form = self.form
+        given = len(sizes) + sum(len(b.nodes[0]) * (b.log_weights.size // b.log_weights.shape[-1]) for b in form.tables)
+        budget = max(AFFORDABLE_WORK / form.batch, AFFORDABLE_RATIO * given) if rival is None else rival.work
+        try:
+            if form.times is not None:
+                found = cliques.by_time(form, budget)
+            else:
+                found = cliques.by_elimination(form, sizes, budget, form.batch * (REUSES if len(sizes) < 1000 else 1))
+        except Unsuitable:
+            return None
+        return found if _bytes(found) < MEMORY_LIMIT else None
+
+
+class _Solution(Exact):
+    def __init__(self, solver: Solver, sites: Sequence[Block]) -> None:
+        self.solver, self.form, self.sites = solver, solver.form, sites
+        self.mode = MAX if self.form.task == "max" else SCALED
+        self.numbers = self._numbers()
+        self.answers = self._propagate(marginals=self.mode != MAX)
+
+    @cached_property
+    def _max_marginals(self) -> Floats:
+        return self._propagate().marginals + self.log_weight
+
+    @cached_property
+    def _counts(self) -> Floats:
+        return self._propagate(counts=True).counts
+
+    def marginals(self) -> Floats:
+        marginals = self._max_marginals if self.mode == MAX else self.answers.marginals
+        return marginals[:, : self.solver.offsets[self.solver.node_count]]
+
+    def best(self) -> Integers:
+        return self.answers.best[:, : self.solver.node_count]
+
+    def joint(self, query: int) -> Floats:
+        return self._beliefs(len(self.form.tables) + query, self.form.queries[query])
+
+    def cavity(self, site: int) -> Floats:
+        beliefs = self._beliefs(len(self.form.tables) + len(self.form.queries) + site, self.form.sites[site])
+        with np.errstate(divide="ignore"):
+            return np.log(beliefs) if self.mode == SCALED else beliefs
+
+    def counts(self, table: int) -> Floats:
+        start, weights = self.numbers.blocks[table, WEIGHTS], self.form.tables[table].log_weights
+        return self._counts[start : start + weights.size].reshape(weights.shape)
+
+    def _beliefs(self, block: int, scope: Scope) -> Floats:
+        start, entries, rows = self.numbers.blocks[block, [ANSWERS, ENTRIES, ROWS]]
+        beliefs = self.answers.beliefs[start : start + entries * self.form.batch * rows]
+        return beliefs.reshape(*self._shape(scope), self.form.batch, rows)
+
+    def _shape(self, scope: Scope) -> list[int]:
+        return [int(self.solver.sizes[port[0]]) for port in scope]
+
+    def _numbers(self) -> Numbers:
+        form, nothing = self.form, np.zeros((1, 1), np.intp)
+        queries = [Block(scope, np.zeros((*self._shape(scope), 1)), nothing) for scope in form.queries]
+        blocks = [*form.tables, *queries, *self.sites]
+        fields, first, weights_at, shifts_at, which_at, answers_at = [], 0, 0, 0, 0, 0
+        for number, (nodes, log_weights, which) in enumerate(blocks):
+            rows, distinct, (copies, chosen) = len(nodes[0]), log_weights.shape[-1], which.shape
+            entries = log_weights.size // distinct
+            fields += (first, rows, entries, distinct, weights_at, shifts_at, which_at)
+            fields += (chosen if copies > 1 else 0, 1 if chosen > 1 else 0, answers_at)
+            first, weights_at, shifts_at = first + rows, weights_at + entries * distinct, shifts_at + distinct
+            which_at += copies * chosen
+            answers_at += entries * form.batch * rows if number >= len(form.tables) else 0
+        self.belief_count = answers_at
+        numbers = Numbers(
+            np.array(fields, np.intp).reshape(-1, 10),
+            np.concatenate([nothing[:0], *[block.which for block in blocks]], axis=None),
+            np.concatenate([np.empty(0), *[block.log_weights for block in blocks]], axis=None),
+            np.empty(shifts_at),
+            np.empty(shifts_at),
+            nothing[:0] if form.clamps is None else form.clamps,
+        )
+        kernels.shift_tables(numbers.blocks, numbers.weights, numbers.shifts, numbers.lows)
+        np.exp(numbers.lows, out=numbers.lows)
+        if self.mode == SCALED:
+            np.exp(numbers.weights, out=numbers.weights)
+        return numbers
+
+    def _work(self) -> Work:
+        found, sizes = self.solver.cliques, self.solver.sizes
+        nodes = np.zeros((len(sizes), 3), np.intp)
+        nodes[:, kernels.STATES], nodes[:, kernels.STATE] = sizes, -1
+        widest = max(int(sizes.max()), int(self.numbers.blocks[:, ENTRIES].max(initial=0)), found.largest)
+        places = np.empty((2, max(16 * int(sizes.max()), kernels.INNER, found.largest // 16)), np.intp)
+        up, down = np.empty((2, found.tree.slots[-1]))
+        return Work(
+            nodes, places, np.empty(found.scratch), np.empty((2, widest)), up, down, np.empty((len(found.tree.own), 3))
+        )
+
+    def _propagate(self, marginals: bool = True, counts: bool = False) -> Answers:
+        solver, batch, numbers = self.solver, self.form.batch, self.numbers
+        answers = Answers(
+            solver.offsets,
+            np.empty((batch if marginals else 0, solver.offsets[-1])),
+            np.empty((0 if marginals else batch, len(solver.sizes)), np.intp),
+            np.zeros(self.belief_count),
+            np.zeros(len(numbers.weights) if counts else 0),
+        )
+
+        def stretch(start: int, stop: int) -> tuple[float, int, int]:
+            factors, tree = solver.cliques[:2]
+            return kernels.propagate(self.mode, factors, tree, numbers, self._work(), answers, start, stop)
+
+        ends = split(stretch, batch) if solver.threaded and not counts else [stretch(0, batch)]
+        for _, status, copy in ends:
+            if status == UNDERFLOW:
+                self.mode = LOG
+                self.numbers = self._numbers()
+                return self._propagate(marginals, counts)
+            if status != FINE:
+                raise Impossible(copy, status if status < solver.node_count else None)
+        self.log_weight = sum(log_weight for log_weight, _, _ in ends)
+        return answers
+
+
+def _bytes(found: Cliques) -> int:
+    """That one thread works in."""
+    return 8 * (2 * int(found.tree.slots[-1]) + found.scratch + 2 * found.largest)

@@ -1,0 +1,119 @@
+"""Choosing a back end. Each is imported only when it is considered."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import replace
+from functools import cache
+from importlib import import_module
+from math import prod
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fgdsl.arrays import MEMORY_LIMIT
+from fgdsl.errors import InferenceError
+from fgdsl.regions.discrete import enumeration, filtering
+from fgdsl.regions.discrete.belief import Belief
+from fgdsl.regions.discrete.diagnosis import impossible, names
+from fgdsl.regions.discrete.factors import Elements, Factor, Site
+from fgdsl.regions.discrete.form import NEVER, Block, Form, Impossible, Options, Solver, Task, Unsuitable
+from fgdsl.regions.discrete.lowering import Lowered
+
+EXACT = ("independent", "enumeration", "chain", "junction")  # in order of cost, where they apply
+
+
+class Plan:
+    """A region with its back end, to be solved any number of times."""
+
+    def __init__(self, lowered: Lowered, backends: tuple[str, ...], forced: bool) -> None:
+        self.lowered, self.backends, self.forced = lowered, backends, forced
+        form = lowered.form
+        if form.times is not None and (form.times.nodes == NEVER).all():
+            form = replace(form, task="sum", times=None)
+        self.backend, self.solver = self._choose(form, lowered.memory)
+        if form.times is not None:
+            plain = replace(form, task="sum", times=None)
+            self.solver = filtering.Solver(form, self.solver, lambda: self._choose(plain, {})[1])
+
+    @property
+    def summary(self) -> str:
+        batch = self.lowered.form.batch
+        copies = f", in {batch} copies" if batch > 1 and self.backend in ("enumeration", "junction") else ""
+        return self.solver.summary + copies
+
+    def solve(self, options: Options, sites: Mapping[Site, ArrayLike] | None = None) -> Belief:
+        """A site that is not given is flat."""
+        lowered, sites = self.lowered, sites or {}
+        blocks: list[Block] = []
+        for site in lowered.sites:
+            weights = np.asarray(sites.get(site, 0.0), np.float64)
+            weights = np.broadcast_to(weights, site.sizes + weights.shape[len(site.sizes) :])
+            blocks += lowered.blocks(lowered.slots[site][0], weights)
+        try:
+            if lowered.contradiction or lowered.log_constant == -np.inf:
+                raise Impossible(*lowered.contradiction or ())
+            return Belief(lowered, self.solver.solve(options, blocks))
+        except Impossible as failure:
+            raise impossible(lowered, failure) from None
+
+    def _choose(self, form: Form, memory: dict[Hashable, Any]) -> tuple[str, Solver]:
+        for name in self._candidates(form):
+            try:
+                backend = _backend(name)
+                return name, backend.Solver(form, memory) if name == "junction" else backend.Solver(form)
+            except Unsuitable:
+                continue
+        if self.forced:
+            raise Unsuitable
+        raise InferenceError(
+            f"filtering {names(self.lowered)} needs a table too large for memory: too many elements are linked at "
+            "one time. Inference given all the data (infer) can be approximate, and has no such limit"
+        )
+
+    def _candidates(self, form: Form) -> Iterator[str]:
+        if not form.node_count:
+            yield "enumeration"
+            return
+        arity = max(map(len, [*(block.nodes for block in form.tables), *form.sites, *form.queries]), default=1)
+        alike = len({run.states for run in form.runs if run.length}) == 1 and not len(form.checks.nodes)
+        applies = {
+            "independent": alike and arity == 1 and form.times is None,
+            "enumeration": form.times is None and (self.forced or enumeration.is_small(form)),
+            "chain": alike and arity <= 2 and not form.sites,
+            "junction": True,
+            "loopy": form.times is None,
+        }
+        yield from (name for name in self.backends if applies[name])
+
+
+def plan(*items: Elements | Factor, task: Task = "sum", factorize: bool = False, backend: str | None = None) -> Plan:
+    """Exact where that is affordable, and else loopy. `factorize` asks for loopy; a filter is always exact.
+
+    `backend` forces one, and raises `Unsuitable` if it cannot take the region.
+    """
+    lowered = Lowered(items, task)
+    _foresee(lowered)
+    if backend is not None:
+        return Plan(lowered, (backend,), True)
+    return Plan(lowered, ("independent", "loopy") if factorize and task != "filter" else (*EXACT, "loopy"), False)
+
+
+@cache
+def _backend(name: str) -> ModuleType:
+    return import_module(f"{__package__}.{name}")
+
+
+def _foresee(lowered: Lowered) -> None:
+    """Refuse what no back end has room for: the tables and the answers alone."""
+    form = lowered.form
+    answers = sum(run.length * run.states for run in form.runs)
+    answers += sum(len(s[0]) * prod(int(form.sizes[port[0]]) for port in s) for s in (*form.sites, *form.queries))
+    size = 8 * (form.batch * answers + sum(block.log_weights.size for block in form.tables))
+    if size > MEMORY_LIMIT:
+        raise InferenceError(
+            f"the tables and beliefs of {names(lowered)} are too large for memory: "
+            f"{size / 2**30:.1f} GiB, against a limit of {MEMORY_LIMIT / 2**30:g}"
+        )

@@ -1,0 +1,23 @@
+"""The three arithmetics in which the exact back ends' kernels run. Importing this module imports Numba.
+
+Sums are first tried with scaled weights. A kernel reports `UNDERFLOW` unless it can show that nothing was lost, and
+the sum is then done again in logs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from fgdsl.kernels import kernel
+
+SCALED, LOG, MAX = 0, 1, 2  # sum-product on weights, sum-product on log weights, max-sum on log weights
+FINE, UNDERFLOW = -1, -2  # how a pass ended; any other status is the place where no state was left
+NEGLIGIBLE = -40.0  # a log weight this far below the largest does not change a sum
+
+
+def borrowing(function: Callable[..., Any]) -> Any:
+    """A kernel that allocates nothing. It counts no references, which would cost more than a small table does."""
+    compiled = kernel(function)
+    getattr(compiled, "targetoptions", {})["_nrt"] = False
+    return compiled
