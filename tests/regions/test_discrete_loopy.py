@@ -3,9 +3,12 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from discrete_oracle import Enumeration as Oracle
+from discrete_oracle import random_region
 from numpy.testing import assert_allclose
 from scipy.special import logsumexp, softmax
 
+from fgdsl.errors import InferenceError
 from fgdsl.regions import discrete
 from fgdsl.regions.discrete import loopy
 from fgdsl.regions.discrete.form import Block, Checks, Form, Impossible, Run
@@ -373,3 +376,29 @@ def test_max_product_does_not_depend_on_scale():
     plain, scaled = (solve(field(k * evidence, k * pairs, left, right, "max")) for k in (1, 1e6))
     assert plain.converged and scaled.converged
     assert_allclose(scaled.marginals(), 1e6 * plain.marginals(), rtol=1e-9)
+
+
+def test_declared_trees_through_the_planner():
+    for seed in range(40):
+        region = random_region(seed, tree=True)
+        plan, exact = discrete.plan(*region.items, factorize=True), Oracle(region.items, region.weights)
+        if not exact.possible:
+            with pytest.raises(InferenceError):
+                plan.solve(options(), region.weights)
+            continue
+        belief, (site,), (query,) = plan.solve(options(), region.weights), region.sites, region.queries
+        assert belief.log_evidence == pytest.approx(exact.log_evidence)
+        assert_allclose(belief.joint(query), exact.joint(query), atol=1e-10)
+        assert_allclose(softmax(belief.cavity(site), axis=0), exact.cavity(site), atol=1e-10)
+        for table in region.tables:
+            assert_allclose(belief.counts(table), exact.counts(table), atol=1e-10)
+
+
+def test_shifted_subscripts_are_an_edge_list():
+    evidence, same = np.random.default_rng(0).normal(size=(2, 30, 30)), 0.6 * np.eye(2)
+    s = discrete.variable("s", (30, 30), [0, 1])
+    tables = discrete.table(evidence, s), discrete.table(same, s[:, :-1], s[:, 1:]), discrete.table(same, s[:-1], s[1:])
+    belief = discrete.plan(*tables, factorize=True).solve(options())
+    marginals, bethe = flooding(evidence.reshape(2, -1), same[..., None], *grid(30))
+    assert_allclose(belief.marginal(s).ravel(), marginals, rtol=1e-8)
+    assert belief.log_evidence == pytest.approx(bethe, rel=1e-10)

@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fgdsl.arrays import Floats, Integers
+from fgdsl.arrays import MEMORY_LIMIT, Floats, Integers
 from fgdsl.errors import InferenceError
 from fgdsl.kernels import CORES, split
-from fgdsl.regions.discrete.form import Block, Form, Impossible, Options
+from fgdsl.regions.discrete.form import Block, Form, Impossible, Options, tally
 from fgdsl.regions.discrete.loopy_decoding import decode
 from fgdsl.regions.discrete.loopy_graph import Graph
 from fgdsl.regions.discrete.loopy_iteration import Messages, iterate
@@ -37,14 +37,14 @@ class Run(NamedTuple):
 
 class Solver:
     def __init__(self, form: Form) -> None:
-        if form.task == "filter":
-            raise InferenceError("filtering needs exact messages, and this model is too densely connected for them")
         self.form, self.graph = form, Graph(form)
         self.summary = (
             f"loopy belief propagation on {self.graph.table_count} tables and {self.graph.check_count} checks"
         )
         self.layers = layers_of(self.graph)
         wiring = self.graph.wiring
+        if (size := 8 * wiring.slots[-1]) > MEMORY_LIMIT:
+            raise InferenceError(f"the messages of belief propagation are too large for memory: {size / 2**30:.1f} GiB")
         numbers = 1 + wiring.offsets[-1] + len(wiring.nodes) + 2 * wiring.entries[self.graph.merged].sum()
         threads = CORES if form.batch * numbers > THREAD_NUMBERS else 1
         count = threads * -(-form.batch * numbers // (threads * CHUNK_NUMBERS))
@@ -131,11 +131,7 @@ class Solution:
         return self._log_beliefs(len(self._form.tables) + site, without_own=True)
 
     def counts(self, table: int) -> Floats:
-        _, log_weights, which = self._blocks[table]
-        probs = self._probabilities(table)
-        choices, distinct = np.broadcast_to(which, probs.shape[-2:]).ravel(), log_weights.shape[-1]
-        counts = [np.bincount(choices, entry, distinct) for entry in probs.reshape(-1, len(choices))]
-        return np.reshape(counts, log_weights.shape)
+        return tally(self._blocks[table], self._probabilities(table))
 
     def _shape(self, scope: int) -> tuple[int, ...]:
         nodes = self._graph.scopes[scope]
