@@ -44,8 +44,8 @@ class System:
             point -= self._constraints.matrix.T @ self._multipliers(self._constraints.at(point)) / self._precision
         slopes = self._allowed(_slopes(*self._rows, self._weights, pulls, point))
         direction = self._precondition(slopes)
-        size = slopes @ direction
-        goal = max(reduction**2 * size, enough**2, ROUNDING**2 * (self._precision @ point**2))
+        size = float(slopes @ direction)
+        goal = max(reduction**2 * size, enough**2, ROUNDING**2 * float(self._precision @ point**2))
         no_pulls = np.zeros(0)
         for _ in range(steps):
             if size <= goal:
@@ -57,9 +57,9 @@ class System:
             point += size / curvature * direction
             slopes = self._allowed(slopes + size / curvature * change)
             steepest = self._precondition(slopes)
-            size, previous = slopes @ steepest, size
+            size, previous = float(slopes @ steepest), size
             direction = steepest + size / previous * direction
-        return point, bool(size <= goal)
+        return point, size <= goal
 
     def is_singular(self, steps: int) -> bool:
         """Whether some direction is flat: then a descent from anywhere stops short of the maximum."""
@@ -67,7 +67,7 @@ class System:
         pulls = np.zeros(len(self._weights))
         one, finished = self.improved(start, pulls, steps, reduction=1e-11)
         other, _ = self.improved(np.zeros_like(start), pulls, steps, reduction=1e-11)
-        return finished and self._precision @ (one - other) ** 2 > 1e-6
+        return finished and float(self._precision @ (one - other) ** 2) > 1e-6
 
     def _allowed(self, slopes: Floats) -> Floats:
         """The gradient, less the part that the constraints resist."""

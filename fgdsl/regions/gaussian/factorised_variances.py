@@ -99,7 +99,7 @@ def _sweep(
     stop: int,
     step: int,
 ) -> bool:
-    """Each row tells each unknown its noise plus the variance of its others. False if a negative site outweighs them."""
+    """Each row tells each unknown its noise plus its others' variance. False if a negative site outweighs them."""
     spreads, before, proper = np.empty(len(sums)), np.empty(len(sums)), True
     for signed in range(first, stop, step):
         row = np.uint32(signed)
@@ -117,11 +117,11 @@ def _sweep(
             spreads[k], before[k] = values[edge] ** 2 / _cavity(sums, sent, columns[edge], edge), total
             total += spreads[k]
         for back in range(length):
-            k = np.uint32(length - 1 - back)
-            edge, variance = np.uint32(start + k), noise + (before[k] + after)
+            place = np.uint32(length - 1 - back)
+            edge, variance = np.uint32(start + place), noise + (before[place] + after)
             proper &= noise >= 0 or variance < 0
             _send(sums, sent, columns[edge], edge, values[edge] ** 2 / variance)
-            after += spreads[k]
+            after += spreads[place]
     return proper
 
 

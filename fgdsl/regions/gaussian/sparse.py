@@ -12,7 +12,7 @@ from scipy import sparse
 from fgdsl.arrays import MEMORY_LIMIT, Floats, Integers
 from fgdsl.errors import InferenceError
 from fgdsl.regions.gaussian.belief import Improper, Sites
-from fgdsl.regions.gaussian.factors import Form, Port, Query
+from fgdsl.regions.gaussian.factors import Definition, Form, Observation, Port, Query
 from fgdsl.regions.gaussian.linear import Linear
 from fgdsl.regions.gaussian.rows import LOG_2PI, Rows, gram, lower
 from fgdsl.regions.gaussian.sparse_cholesky import analyse
@@ -58,11 +58,12 @@ def prepare(form: Form, budget: float) -> SparseSolver | None:
 
 def _least_cost(form: Form) -> float:
     """What the shapes alone say, so that a large dense form is declined before it is lowered."""
-    linears = [factor.mean for factor in (*form.definitions, *form.observations)] + [p.projection for p in form.ports]
+    factors: list[Definition | Observation] = [*form.definitions, *form.observations]
+    linears = [factor.mean for factor in factors] + [port.projection for port in form.ports]
     entries = [_entries(linear) for linear in linears]
     if 48 * sum(entries) > MEMORY_LIMIT:
         return math.inf
-    noises = [factor.noise.spread for factor in (*form.definitions, *form.observations) if factor.noise.full]
+    noises = [factor.noise.spread for factor in factors if factor.noise.full]
     cubes = sum(noise.size * noise.shape[-1] for noise in noises)
     exact = sum(_entries(definition.mean) for definition in form.definitions if not definition.noise.spread.any())
     return OVERHEAD + ENTRY * sum(entries) + SUBSTITUTION * exact + DECORRELATION * cubes
