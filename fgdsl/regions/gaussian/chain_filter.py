@@ -1,0 +1,272 @@
+"""The forward pass: runs the operations on the elements in play, and leaves a tape for the smoother."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from fgdsl.arrays import Array, Floats
+from fgdsl.kernels import kernel
+from fgdsl.regions.gaussian.chain_batches import FLAT, OBSERVE, SITE
+from fgdsl.regions.gaussian.chain_schedule import FIRST_SLOT, TILT_SLOT, Operations, Slots
+from fgdsl.regions.gaussian.chain_sources import (
+    ASKED,
+    CONTRADICTED,
+    CUT,
+    FOOTER,
+    IMPROPER,
+    RUNNING,
+    SITED,
+    TALLY,
+    TAPE_FULL,
+    Front,
+    absorb_tilt,
+    aim,
+    compress,
+    drop_rounding,
+    is_delicate,
+    loadings_of,
+    sizes,
+    turn,
+    write,
+)
+from fgdsl.regions.gaussian.chain_vectors import (
+    LANES,
+    Pointer,
+    ahead,
+    aligned,
+    clear,
+    load,
+    padded,
+    pointer,
+    repeat,
+    store,
+)
+
+LOG_TWO_PI = math.log(2 * math.pi)
+AGREEMENT = 1e-9  # relative; how far a redundant noiseless observation may be from what is already known
+
+
+def stride_for(width: int) -> int:
+    """Room for the sources: fewer than twice the width before a definition, which adds at most the width."""
+    return 3 * width + 2 * LANES & -LANES
+
+
+def run(
+    sequence: Array,
+    operations: Operations,
+    slots: Slots,
+    numbers: Floats,
+    sites: Floats,
+    times: Array,
+    tape: Floats,
+    noiseless: bool,
+) -> Any:
+    """Gives the final TALLY. `sites` is (2, rows), and `times` is empty unless filtering."""
+    tally = np.zeros(1, TALLY)
+    tally["noiseless"] = noiseless
+    stride = stride_for(slots.width)
+    floats = aligned((slots.total + 6) * stride + slots.total + int(operations.layouts["length"].max()))
+    floats[:] = 0
+    integers = np.zeros((4, max(slots.total + 1, int(operations.layouts["length"].max()))), np.int64)
+    tilted = int(FLAT in operations.layouts["kind"] and sites.size > 0)
+    schedule = sequence, *operations, slots.slot, slots.last_use, slots.total
+    _run(*schedule, numbers, sites, times, tape, tally, floats, integers, stride, tilted)
+    return tally[0]
+
+
+@kernel
+def _run(
+    sequence: Array,
+    layouts: Array,
+    batch: Array,
+    links: Array,
+    slots: Array,
+    last_use: Array,
+    slot_count: int,
+    numbers: Floats,
+    sites: Floats,
+    times: Array,
+    tape: Floats,
+    tallies: Array,
+    floats: Floats,
+    integers: Array,
+    stride: int,
+    tilted: int,
+) -> None:
+    held, room = pointer(integers), integers.shape[1]
+    kept, expires, places = ahead(held, room), ahead(held, 2 * room), ahead(held, 3 * room)
+    signs = pointer(floats)
+    row, step, free = ahead(signs, stride), ahead(signs, 2 * stride), ahead(signs, 3 * stride)
+    units, loadings = ahead(signs, 5 * stride - 1), ahead(signs, 6 * stride)
+    means = ahead(loadings, slot_count * stride)
+    tally, terms, slot = tallies[0], ahead(means, slot_count), pointer(slots)
+    units[0], held[0] = 1.0, TILT_SLOT
+    front = Front(tally, stride, tilted, held, means, loadings, signs, units, row, step, free, kept, pointer(tape))
+    last_time = 0
+    for now in range(len(sequence)):
+        operation = sequence[now]
+        layout = layouts[pointer(batch)[operation]]
+        if tally.written + 4 * (layout.rows + slot_count) * (stride + FOOTER) > len(tape):
+            tally.status = TAPE_FULL
+            return
+        reads = ahead(pointer(links), layout.reads + operation * layout.reads_step)
+        weights = ahead(pointer(numbers), layout.weights + operation * layout.weights_step)
+        offsets = ahead(pointer(numbers), layout.offsets + operation * layout.offsets_step)
+        noise = ahead(pointer(numbers), layout.noise + operation * layout.noise_step)
+        targets = ahead(pointer(links), layout.targets + operation * layout.targets_step)
+        result = layout.results + operation * layout.results_step
+        if len(times) and layout.kind > FLAT and times[operation] != last_time:
+            write(front, CUT, 0)
+            last_time = times[operation]
+        body, length = ahead(front.tape, tally.written), padded(tally.sources)
+        for n in range(layout.rows):
+            if layout.kind == OBSERVE and np.isnan(offsets[n]):
+                continue
+            if layout.kind <= FLAT:
+                into = loadings_of(front, slot[targets[n]])
+                clear(into, stride)
+            else:
+                into = row if layout.kind <= SITE else ahead(body, n * length)
+            own = ahead(weights, n * layout.length)
+            mean, size = _form_row(front, own, reads, layout.length, slot, terms, places, into)
+            mean += offsets[n]
+            if layout.kind <= FLAT:
+                means[slot[targets[n]]], expires[slot[targets[n]]] = mean, pointer(last_use)[targets[n]]
+                for k in range(layout.sources):
+                    into[tally.sources + k] = noise[n * layout.sources + k]
+            elif layout.kind == OBSERVE:
+                _observe(front, mean, noise[n], size + abs(offsets[n]))
+            elif layout.kind == SITE:
+                _weigh(front, mean, sites[0, result], sites[1, result], result)
+            else:
+                body[layout.rows * length + n] = mean
+        if layout.kind <= FLAT:
+            _admit(front, layout.sources, layout.kind == FLAT, expires, slot_count, now)
+        elif layout.kind > SITE:
+            footer = write(front, ASKED, layout.rows * length + padded(layout.rows))
+            footer[0], footer[1], footer[2] = (
+                layout.rows,
+                result,
+                layout.covariances + operation * layout.covariances_step,
+            )
+        elif tilted:
+            absorb_tilt(front)
+        if tally.status != RUNNING:
+            tally.culprit = operation
+            return
+    tally.held, held[0] = 0, TILT_SLOT
+    compress(front)
+    tally.log_normaliser += means[TILT_SLOT]
+
+
+@kernel
+def _form_row(
+    front: Front,
+    weights: Pointer,
+    reads: Pointer,
+    length: int,
+    slot: Pointer,
+    terms: Pointer,
+    places: Pointer,
+    into: Pointer,
+) -> tuple[float, float]:
+    """The loadings of a weighted sum of elements. Gives its mean, and the size of the terms of that if it matters."""
+    count, mean, size = 0, 0.0, 0.0
+    for k in range(length):
+        if weights[k] != 0:
+            terms[count], places[count] = weights[k], slot[reads[k]] * front.stride
+            mean += weights[k] * front.means[slot[reads[k]]]
+            count += 1
+    for k in range(0, front.tally.sources, LANES):
+        sums = repeat(0.0)
+        for n in range(count):
+            sums = sums + terms[n] * load(front.loadings, places[n] + k)
+        store(into, k, sums)
+    if is_delicate(front):
+        proper = flat = 0.0
+        for n in range(count):
+            own_proper, own_flat = sizes(front, ahead(front.loadings, places[n]))
+            proper, flat = proper + terms[n] ** 2 * own_proper, flat + terms[n] ** 2 * own_flat
+            own_mean = abs(front.means[places[n] // front.stride])
+            front.tally.largest_mean = max(front.tally.largest_mean, own_mean)
+            size += abs(terms[n]) * (own_mean + 1e-4 * front.tally.largest_mean)  # a mean of 0 may be rounded too
+        drop_rounding(front, into, proper, flat)
+    return mean, size
+
+
+@kernel
+def _admit(front: Front, sources: int, flat: bool, expires: Pointer, slot_count: int, now: int) -> None:
+    """After a definition: add its sources, and let go of the elements that have had their last use."""
+    tally = front.tally
+    for k in range(sources):
+        front.signs[tally.sources + k] = 0.0 if flat else 1.0
+    tally.sources += sources
+    tally.flats += flat
+    held = 0
+    for slot in range(FIRST_SLOT, slot_count):
+        front.held[held] = slot
+        held += expires[slot] > now
+    tally.held, front.held[held] = held, TILT_SLOT
+    if tally.sources >= max(2 * held, LANES):
+        compress(front)
+
+
+@kernel
+def _observe(front: Front, mean: float, noise: float, size: float) -> None:
+    """The row plus noise is zero."""
+    tally = front.tally
+    pivot, multiple, factor = aim(front)
+    if pivot >= 0 and front.signs[pivot] == 0:
+        tally.log_normaliser -= np.log(abs(multiple))
+        turn(front, 0, pivot, factor, -mean / multiple, np.sqrt(noise) / abs(multiple), 0.0)
+        front.signs[pivot] = 1.0
+        tally.flats -= 1
+        return
+    variance = multiple * multiple * front.signs[pivot] if pivot >= 0 else 0.0
+    spread = variance + noise
+    if spread == 0:
+        if noise > 0:
+            tally.status = IMPROPER
+        elif abs(mean) > AGREEMENT * size:
+            tally.status = CONTRADICTED
+        return
+    tally.log_normaliser -= (LOG_TWO_PI + np.log(abs(spread)) + mean * mean / spread) / 2
+    if pivot >= 0:
+        sign = front.signs[pivot]
+        turn(front, 0, pivot, factor, -mean * multiple * sign / spread, np.sqrt(abs(noise / spread)), variance / spread)
+        front.signs[pivot] = sign if spread > 0 else -sign
+
+
+@kernel
+def _weigh(front: Front, mean: float, precision: float, weighted_mean: float, result: int) -> None:
+    """Multiply by a site on the row."""
+    tally = front.tally
+    pivot, multiple, factor = aim(front)
+    sign = front.signs[pivot] if pivot >= 0 else 1.0
+    variance, pull = multiple * multiple * sign, weighted_mean - precision * mean
+    if sign == 0 and precision != 0:
+        left, scale = 0.0, 1 / (np.sqrt(abs(precision)) * abs(multiple))
+        tally.log_normaliser += (weighted_mean * weighted_mean / precision + LOG_TWO_PI) / 2 + np.log(scale)
+        turn(front, 0, pivot, factor, pull / (precision * multiple), scale, 0.0)
+        front.signs[pivot] = np.sign(precision)
+        tally.flats -= 1
+    elif precision * variance == -1:
+        tally.status = IMPROPER
+        return
+    else:
+        left = 1 / (1 + precision * variance)
+        scale = np.sqrt(abs(left))
+        exponent = mean * (weighted_mean + pull) + weighted_mean * weighted_mean * variance
+        tally.log_normaliser += left * exponent / 2 + np.log(scale)
+        if pivot >= 0:
+            turn(front, 0, pivot, factor, pull * multiple * sign * left, scale, precision * variance * left)
+            front.signs[pivot] = sign if left > 0 else -sign
+        if sign == 0:
+            loadings_of(front, TILT_SLOT)[pivot] += weighted_mean * multiple
+    body = ahead(front.tape, tally.written)
+    body[0], body[1], body[2], body[3] = left, left * mean, precision, weighted_mean
+    footer = write(front, SITED, LANES)
+    footer[0], footer[1], footer[2] = pivot, result, multiple * scale
