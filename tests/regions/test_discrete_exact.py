@@ -136,3 +136,15 @@ def test_independent_elements(seed, backend):
     labels = random_table(rng, z[:, rng.integers(3, size=5)], scale=SCALES[seed % 2])
     items = [z, labels, site, discrete.clamp(z[0, 1], seed % 3 - 1), discrete.query(z, rows=[True, False, True])]
     compare(items, backend, {site: random_weights(rng, (3, 2, 3))})
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_sparse_tables(seed):
+    rng, kinds = np.random.default_rng(seed), {"zeros": 0.0, "scale": SCALES[seed % 2]}
+    s = discrete.variable("s", (4,), np.arange(6), time_axis=0)
+    u = discrete.variable("u", (3,), [0, 1], time_axis=0)
+    successor = rng.integers(6, size=(6, 2, 1))
+    step = discrete.table(np.where(successor == np.arange(6), rng.normal(size=(6, 2, 6)), -np.inf), s[:-1], u, s[1:])
+    scopes = [(s[:-1], u), (s,), (u[0], u[2])]
+    items = [s, u, step, *(random_table(rng, *ports, **kinds) for ports in scopes), discrete.query(s[:-1], u)]
+    compare([*items, discrete.clamp(u[1], seed % 3 - 1)], "junction", tasks=["sum", "max", "filter"])

@@ -17,6 +17,7 @@ DONE, TOO_COSTLY, FULL = 0, 1, 2
 ARC, DEGREE, WEIGHT, AROUND, TOUCHED, GONE, SCORE, BEFORE, AFTER = range(9)
 HEAVY = 8 * 32  # no separator can weigh this much
 LAST = 2 * HEAVY  # the score of a node that cannot go yet
+SAMPLED = 16_000  # with more nodes, a part is tried first: it is quick, and no part is harder than the whole
 OVERHEAD = 16  # of a clique, in table entries
 
 
@@ -38,17 +39,26 @@ class Graph(NamedTuple):
 def best_order(starts: Integers, nodes: Integers, sizes: Integers, budget: float, repeats: int) -> Order | None:
     """The cheapest order found within `budget`, searching harder when the answer will be used for more work."""
     best, count = None, len(sizes)
+    if count > SAMPLED and len(nodes) and best_order(*_first_nodes(starts, nodes, sizes), budget, 0) is None:
+        return None
     for rule, effort in ((SMALLEST, 0), (SWEEP, 100), (FEWEST, 2000)):
         if best is not None and best.work * repeats < effort * count:
             break
-        if best is None and rule == FEWEST and count > 3000:  # it costs much, and would not make up the distance
+        if best is None and rule == FEWEST and count > 2000:  # it costs much, and would not make up the distance
             break
         best = _order(starts, nodes, sizes, rule, budget if best is None else best.work - 1) or best
     return best
 
 
+def _first_nodes(starts: Integers, nodes: Integers, sizes: Integers) -> tuple[Integers, Integers, Integers]:
+    """The same graph, restricted to its first eighth."""
+    kept = np.flatnonzero(nodes < len(sizes) // 8)
+    factor = np.searchsorted(starts, kept, side="right")
+    return np.flatnonzero(np.diff(factor, prepend=-1, append=-1)), nodes[kept], sizes[: len(sizes) // 8]
+
+
 def _order(starts: Integers, nodes: Integers, sizes: Integers, rule: int, budget: float) -> Order | None:
-    count, capacity = len(sizes), 3 * (len(nodes) - len(starts) + 1) + 1024
+    count, capacity = len(sizes), 4 * max(0, len(nodes) - len(starts)) + 1024
     while True:
         fields = np.zeros((count, 9), np.int32)
         fields[:, WEIGHT] = np.ceil(8 * np.log2(sizes))

@@ -139,6 +139,8 @@ def table(
     scope = _scope(ports, own_plate, label, time, rows)
     if weights.shape[: len(ports)] != scope[1]:
         weights = np.broadcast_to(weights, scope[1] + weights.shape[len(ports) :])
+    if choice is not None and choice.size and choice.view(np.uintp).max() >= weights.shape[-1]:
+        raise IndexError(f"`which` must choose among {weights.shape[-1]} tables")
     return Table(*scope, log_weights=weights, which=choice)
 
 
@@ -247,7 +249,7 @@ def _subscripts(key: Any, rank: int) -> list[tuple[int, Any]]:
 
 
 def _pick(positions: Integers, shape: Shape, subscripts: list[tuple[int, Any]]) -> Integers:
-    """Index `positions` as if it were broadcast to `shape`, without spreading it along the axes where it is constant."""
+    """Index `positions` as if it were broadcast to `shape`, without spreading it along axes where it is constant."""
     key = []
     for axis, part in subscripts:
         if axis >= 0 and positions.shape[axis] != shape[axis]:

@@ -21,6 +21,7 @@ from fgdsl.regions.discrete.semiring import FINE, LOG, MAX, SCALED, UNDERFLOW
 AFFORDABLE_WORK = 2e8  # clique entries over all copies: a few seconds
 AFFORDABLE_RATIO = 2048  # or clique entries for each entry of the tables, however many those are
 THREADED_WORK = 50_000
+SPARSE_ENTRIES, SPARSE_SHARE = 64, 0.25  # a table this large with at most this share not 0 is listed
 REUSES = 1000  # how often a small structure is expected to be solved
 
 
@@ -109,17 +110,23 @@ class _Solution(Exact):
         queries = [Block(scope, np.zeros((*self._shape(scope), 1)), nothing) for scope in form.queries]
         blocks = [*form.tables, *queries, *self.sites]
         fields, first, weights_at, shifts_at, which_at, answers_at = [], 0, 0, 0, 0, 0
+        supports, supports_at = [nothing[:0]], 0
         for number, (nodes, log_weights, which) in enumerate(blocks):
             rows, distinct, (copies, chosen) = len(nodes[0]), log_weights.shape[-1], which.shape
             entries = log_weights.size // distinct
             fields += (first, rows, entries, distinct, weights_at, shifts_at, which_at)
             fields += (chosen if copies > 1 else 0, 1 if chosen > 1 else 0, answers_at)
+            support = _support(log_weights) if entries >= SPARSE_ENTRIES and number < len(form.tables) else None
+            fields += (0, 0) if support is None else (supports_at, support.shape[1])
+            if support is not None:
+                supports.append(support)
+                supports_at += support.size
             first, weights_at, shifts_at = first + rows, weights_at + entries * distinct, shifts_at + distinct
             which_at += copies * chosen
             answers_at += entries * form.batch * rows if number >= len(form.tables) else 0
-        self.belief_count = answers_at
+        self.belief_count, self.supports = answers_at, np.concatenate(supports, axis=None)
         numbers = Numbers(
-            np.array(fields, np.intp).reshape(-1, 10),
+            np.array(fields, np.intp).reshape(-1, 12),
             np.concatenate([nothing[:0], *[block.which for block in blocks]], axis=None),
             np.concatenate([np.empty(0), *[block.log_weights for block in blocks]], axis=None),
             np.empty(shifts_at),
@@ -134,14 +141,14 @@ class _Solution(Exact):
 
     def _work(self) -> Work:
         found, sizes = self.solver.cliques, self.solver.sizes
-        nodes = np.zeros((len(sizes), 3), np.intp)
-        nodes[:, kernels.STATES], nodes[:, kernels.STATE] = sizes, -1
-        widest = max(int(sizes.max()), int(self.numbers.blocks[:, ENTRIES].max(initial=0)), found.largest)
-        places = np.empty((2, max(16 * int(sizes.max()), kernels.INNER, found.largest // 16)), np.intp)
+        nodes = np.full((len(sizes), 4), -1, np.intp)
+        nodes[:, kernels.STATES], nodes[:, kernels.STRIDE] = sizes, 0
+        states, fields = int(sizes.max()), self.numbers.blocks.max(axis=0, initial=0)
+        places = np.empty((2, max(16 * states, kernels.INNER, found.largest // 16, fields[kernels.LISTED])), np.intp)
+        sums = np.empty((2, max(states, fields[ENTRIES], found.largest)))
         up, down = np.empty((2, found.tree.slots[-1]))
-        return Work(
-            nodes, places, np.empty(found.scratch), np.empty((2, widest)), up, down, np.empty((len(found.tree.own), 3))
-        )
+        listed, lows = np.zeros(32, np.intp)[16:17], np.empty((len(found.tree.own), 3))
+        return Work(nodes, self.supports, listed, places, np.empty(found.scratch), sums, up, down, lows)
 
     def _propagate(self, marginals: bool = True, counts: bool = False) -> Answers:
         solver, batch, numbers = self.solver, self.form.batch, self.numbers
@@ -167,6 +174,12 @@ class _Solution(Exact):
                 raise Impossible(copy, status if status < solver.node_count else None)
         self.log_weight = sum(log_weight for log_weight, _, _ in ends)
         return answers
+
+
+def _support(log_weights: Floats) -> Integers | None:
+    """(ports, entries): the states that some table of a block allows, if they are few."""
+    allowed = log_weights.max(axis=-1) > -np.inf
+    return np.array(allowed.nonzero()) if 0 < np.count_nonzero(allowed) <= SPARSE_SHARE * allowed.size else None
 
 
 def _bytes(found: Cliques) -> int:

@@ -1,7 +1,8 @@
 """The loops of the junction-tree back end.
 
 Only separators are stored: a clique's table is multiplied out when it is visited. An observed node counts as having
-one state, so evidence shrinks the tables of each copy. Nothing is divided, so zeros need no care.
+one state, so evidence shrinks the tables of each copy. Nothing is divided, so zeros need no care. A clique
+that takes in a sparse table holds only the entries that this table allows.
 """
 
 from __future__ import annotations
@@ -17,8 +18,8 @@ from fgdsl.regions.discrete.semiring import FINE, LOG, MAX, NEGLIGIBLE, SCALED, 
 TINY = 1e-280  # while the product of the inputs' smallest positive weights is above this, nothing underflows
 INNER = 128  # entries whose places are listed; those of a larger clique are sums of two listed places
 PACKED, WHOLE = np.True_, np.False_  # numpy's, since Numba compiles anew for each literal
-STATES, STATE, STRIDE = range(3)  # of a node; its state is -1 unless observed
-FIRST, ROWS, ENTRIES, DISTINCT, WEIGHTS, SHIFTS, WHICH, COPY_STEP, ROW_STEP, ANSWERS = range(10)  # of a block
+STATES, STATE, STRIDE, COLUMN = range(4)  # of a node; STATE is -1 unless observed, and COLUMN unless listed
+FIRST, ROWS, ENTRIES, DISTINCT, WEIGHTS, SHIFTS, WHICH, COPY_STEP, ROW_STEP, ANSWERS, SUPPORT, LISTED = range(12)
 
 
 class Numbers(NamedTuple):
@@ -34,6 +35,8 @@ class Numbers(NamedTuple):
 
 class Work(NamedTuple):
     nodes: Integers
+    supports: Integers  # for each sparse block, a column of states for each port, of its entries that are not 0
+    listed: Integers  # (1,): how many such entries the clique at hand has, or 0
     places: Integers  # (2, enough)
     tables: Floats
     sums: Floats  # (2, enough)
@@ -71,22 +74,28 @@ def shift_tables(blocks: Integers, weights: Floats, shifts: Floats, lows: Floats
 
 
 @borrowing
-def _locate(clique: Integers, scope: Integers, packed: bool, step: int, nodes: Integers, places: Integers) -> tuple:
+def _locate(clique: Integers, scope: Integers, packed: np.bool_, step: int, work: Work) -> tuple[int, int, int]:
     """Entry (o, i) of the clique is at `places[1, o] + places[0, i]` of an array over `scope`.
 
     A `packed` array has no room for the other states of observed nodes. Gives the counts of i and o, and its length.
     """
-    base, stride = 0, step
+    nodes, places, base, stride = work.nodes, work.places, 0, step
     for i in range(len(scope) - 1, -1, -1):
         node = scope[i]
         nodes[node, STRIDE] = stride
         base += 0 if packed else max(nodes[node, STATE], 0) * stride
         stride *= 1 if packed and nodes[node, STATE] >= 0 else nodes[node, STATES]
     places[0, 0], places[1, 0] = 0, base
-    level, count, inner = 0, 1, 1
+    level, count, inner = min(work.listed[0], 1), 1, work.listed[0]
+    for j in range(inner):
+        places[0, j] = 0
     for i in range(len(clique) - 1, -1, -1):
         node = clique[i]
-        if nodes[node, STATE] < 0:
+        if nodes[node, COLUMN] >= 0:
+            column, move = work.supports[nodes[node, COLUMN] :], nodes[node, STRIDE]
+            for j in range(inner):
+                places[0, j] += column[j] * move
+        elif nodes[node, STATE] < 0:
             if level == 0 and count * nodes[node, STATES] > INNER and count >= 16:
                 level, count, inner = 1, 1, count
             at = np.uintp(count)
@@ -176,6 +185,27 @@ def _entries(scope: Integers, nodes: Integers) -> int:
 
 
 @borrowing
+def _enter(factors: Factors, blocks: Integers, work: Work, clique: Integers, inputs: Integers) -> int:
+    """Lay out a clique's table, by the first sparse table with no observed node if there is one. Gives its length."""
+    nodes, work.listed[0] = work.nodes, 0
+    if len(work.supports):
+        for node in clique:
+            nodes[node, COLUMN] = -1
+        for item in inputs:
+            if item < factors.first_query and blocks[factors.block[item], LISTED]:
+                block, scope = (
+                    blocks[factors.block[item]],
+                    factors.nodes[factors.starts[item] : factors.starts[item + 1]],
+                )
+                if _entries(scope, nodes) == block[ENTRIES]:
+                    work.listed[0] = block[LISTED]
+                    for port in range(len(scope)):
+                        nodes[scope[port], COLUMN] = block[SUPPORT] + port * block[LISTED]
+                    return _entries(clique, nodes) // block[ENTRIES] * block[LISTED]
+    return _entries(clique, nodes)
+
+
+@borrowing
 def _choice(block: Integers, which: Integers, copy: int, factor: int) -> int:
     return which[block[WHICH] + copy * block[COPY_STEP] + (factor - block[FIRST]) * block[ROW_STEP]]
 
@@ -209,7 +239,7 @@ def _take_in(
             source = numbers.weights[block[WEIGHTS] + choice :]
             shift += numbers.shifts[block[SHIFTS] + choice]
             low *= numbers.lows[block[SHIFTS] + choice]
-        inner, outer, _ = _locate(clique, scope, child >= 0, step, work.nodes, work.places)
+        inner, outer, _ = _locate(clique, scope, child >= 0, step, work)
         _absorb(mode, table, source, work.places, inner, outer)
     return shift, low
 
@@ -220,9 +250,9 @@ def _collect(mode: int, factors: Factors, tree: Tree, numbers: Numbers, work: Wo
     log_weight, scale = 0.0, 1.0
     for c in range(len(tree.own)):
         clique = tree.members[tree.starts[c] : tree.starts[c + 1]]
-        table = work.tables[: _entries(clique, work.nodes)]
-        table[:] = 1.0 if mode == SCALED else 0.0
         inputs = tree.inputs[tree.first_input[c] : tree.first_input[c + 1]]
+        table = work.tables[: _enter(factors, numbers.blocks, work, clique, inputs)]
+        table[:] = 1.0 if mode == SCALED else 0.0
         shift, work.lows[c, 2] = _take_in(mode, factors, tree, numbers, work, copy, c, inputs, table)
         if mode == SCALED and work.lows[c, 2] < TINY:
             return 0.0, UNDERFLOW
@@ -241,29 +271,31 @@ def _collect(mode: int, factors: Factors, tree: Tree, numbers: Numbers, work: Wo
 @borrowing
 def _backtrack(factors: Factors, tree: Tree, numbers: Numbers, work: Work, copy: int, best: Integers) -> None:
     """Each clique's own node takes its best state, given the states chosen for the separator."""
-    nodes = work.nodes
+    nodes, places = work.nodes, work.places
     for c in range(len(tree.own) - 1, -1, -1):
         clique = tree.members[tree.starts[c] : tree.starts[c + 1]]
-        best[clique[0]] = nodes[clique[0], STATE]
-        if best[clique[0]] < 0:
-            table = work.tables[: _entries(clique, nodes)]
-            table[:] = 0.0
-            inputs = tree.inputs[tree.first_input[c] : tree.first_input[c + 1]]
-            _take_in(np.intp(MAX), factors, tree, numbers, work, copy, c, inputs, table)
-            at, stride, chosen = 0, len(table) // nodes[clique[0], STATES], 0
-            for node in clique[1:]:
-                at = at * nodes[node, STATES] + best[node] if nodes[node, STATE] < 0 else at
-            for state in range(nodes[clique[0], STATES]):
-                chosen = state if table[state * stride + at] > table[chosen * stride + at] else chosen
-            best[clique[0]] = chosen
+        inputs = tree.inputs[tree.first_input[c] : tree.first_input[c + 1]]
+        table = work.tables[: _enter(factors, numbers.blocks, work, clique, inputs)]
+        table[:] = 0.0
+        _take_in(np.intp(MAX), factors, tree, numbers, work, copy, c, inputs, table)
+        wanted, top, chosen = 0, -np.inf, (0, 0)
+        for node in clique[1:]:
+            wanted = wanted * nodes[node, STATES] + best[node] if nodes[node, STATE] < 0 else wanted
+        inner, outer, _ = _locate(clique, clique[1:], PACKED, np.intp(1), work)
+        for o in range(outer):
+            for i in range(inner):
+                if places[1, o] + places[0, i] == wanted and table[o * inner + i] > top:
+                    top, chosen = table[o * inner + i], (o, i)
+        _locate(clique, clique[:1], WHOLE, np.intp(1), work)
+        best[clique[0]] = places[1, chosen[0]] + places[0, chosen[1]]
 
 
 @borrowing
 def _belief(
-    mode: int, clique: Integers, scope: Integers, packed: bool, table: Floats, work: Work, out: Floats
+    mode: int, clique: Integers, scope: Integers, packed: np.bool_, table: Floats, work: Work, out: Floats
 ) -> tuple:
     """Project the table on `scope`, into the start of `out`."""
-    inner, outer, length = _locate(clique, scope, packed, np.intp(1), work.nodes, work.places)
+    inner, outer, length = _locate(clique, scope, packed, np.intp(1), work)
     return _project(mode, table, out[:length], work.sums[1], work.places, inner, outer)
 
 
@@ -304,21 +336,17 @@ def _distribute(
     """
     clique = tree.members[tree.starts[c] : tree.starts[c + 1]]
     inputs = tree.inputs[tree.first_input[c] : tree.first_input[c + 1]]
-    size, known, levels = _entries(clique, work.nodes), 0, 0
+    size, known, levels = _enter(factors, numbers.blocks, work, clique, inputs), 0, 0
     while known < len(inputs) and inputs[known] < factors.first_site:
         known += 1
     askers = inputs[known:]
     while 1 << levels < len(askers):
         levels += 1
     table = work.tables[levels * size : (levels + 1) * size]
-    length = _entries(clique[tree.own[c] :], work.nodes)
-    message = work.down[tree.slots[c] : tree.slots[c] + length]
-    if tree.alone[c]:
-        message[:] = 1.0 if mode == SCALED else 0.0
-    for state in range(size // length):
-        row = table[state * length :]
-        for k in range(length):
-            row[k] = message[k]
+    table[:] = 1.0 if mode == SCALED else 0.0
+    if not tree.alone[c]:
+        inner, outer, _ = _locate(clique, clique[tree.own[c] :], PACKED, np.intp(1), work)
+        _absorb(mode, table, work.down[tree.slots[c] :], work.places, inner, outer)
     _take_in(mode, factors, tree, numbers, work, copy, c, inputs[:known], table)
     for i in range(len(askers)):
         for level in range(levels - 1, -1, -1):

@@ -137,6 +137,8 @@ class Lowered:
                 if clash.any():
                     self.contradiction = int(copy[clash][0]), int(node[clash][0])
             seen.add(number)
+        if (clamps >= form.sizes).any() or clamps.min(initial=0) < -1:
+            raise IndexError("a clamp's code is neither a state number nor -1")
         return clamps
 
     def _times(self, form: Form) -> Times:
@@ -254,7 +256,7 @@ def _memory(signature: Hashable) -> dict[Hashable, Any]:
 
 def _signature(place: dict[Variable, int], factors: list[Factor], task: Task) -> Hashable | None:
     """Everything that the structure depends on, by value; None if it is too large to be worth remembering."""
-    parts: list[Hashable] = [(v.shape, len(v.states), v.time_axis) for v in place]
+    parts: list[Hashable] = [(v.shape, len(v.states), v.time_axis, len(v.definition)) for v in place]
     for factor in factors:
         parts.append((type(factor), factor.plate))
         arrays: list[Array | None] = [factor.rows, factor.time, factor.mask if type(factor) is Parity else None]
