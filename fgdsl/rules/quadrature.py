@@ -20,24 +20,29 @@ from fgdsl.rules.messages import Moments, Tilted
 from fgdsl.rules.quadrature_integrand import EPSILON, Integrand, filled
 from fgdsl.rules.quadrature_panels import integrate
 
-Rule = Callable[[Integrand], tuple[Floats, Mask]]
+Stage = Callable[[Integrand], tuple[Floats, Mask]]
 
 CHUNK = 2048  # rows for the Hermite rule at once; the dearer rules take fewer
 DEAR_CHUNK = 256
 CUT_REACH = 8.0  # deviations; a nearer cut needs panels
+AROUND_CUT = np.array([[-2.0], [-1.0], [1.0], [2.0]]) / 8  # deviations
+HORIZON = np.array([-54.0, 54.0])  # deviations; beyond them the square of no float has any weight
 LARGEST = float(np.finfo(float).max)
 
 
 def tilt(cavity: Moments, log_factor: Callable[..., Any], *parameters: Any, cuts: Floats | None = None) -> Tilted:
     """The cavity times exp(log_factor(u, *parameters))."""
     factor = _integrand(cavity, log_factor, parameters, cuts)
+    if cuts is not None:
+        factor = _without_gentle_cuts(factor)
     return Tilted(*_escalate(factor, 4, _first_tilt, [_grid_tilt, _panel_tilt]))
 
 
 def moments(cavity: Moments, conditional: Callable[..., Any], *parameters: Any, cuts: Floats | None = None) -> Moments:
     """The moments of a quantity that has the (mean, variance) conditional(u, *parameters). Overflow gives infinity."""
     quantity = _integrand(cavity, conditional, parameters, cuts)
-    return Moments(*_escalate(quantity, 2, _first_moments, [_grid_moments, _panel_moments]))
+    grids: list[Stage] = [partial(_fixed_moments, grid) for grid in smooth.NORMAL_GRIDS]
+    return Moments(*_escalate(quantity, 2, _first_moments, [*grids, _panel_moments]))
 
 
 def _integrand(
@@ -48,7 +53,28 @@ def _integrand(
     return Integrand(function, parameters, np.asarray(cavity.mean, dtype=float), np.sqrt(cavity.var), cuts)
 
 
-def _escalate(integrand: Integrand, fields: int, first: Rule, dearer: list[Rule]) -> Floats:
+def _without_gentle_cuts(factor: Integrand) -> Integrand:
+    """Forget each cut inside the cavity at which the factor is smooth on the cavity's scale, as a broad peak is."""
+    cuts = factor.cuts.copy()
+    with np.errstate(all="ignore"):
+        for chunk, part in factor.chunks(CHUNK):
+            row, column = np.nonzero(np.abs(part.cuts - part.mean[:, None]) < CUT_REACH * part.sd[:, None])
+            if len(row):
+                near, cut = part.take(row), part.cuts[row, column]
+                values = near.at(np.vstack([_either_side(cut, near.sd), cut + AROUND_CUT * near.sd]))
+                inner, outer = values[3] + values[4], values[2] + values[5]
+                second, fourth = inner - 2 * values[:2], outer - 4 * inner + 6 * values[:2]  # differences
+                gentle = (np.abs(second) < 0.05) & (np.abs(fourth) <= 0.1 * np.abs(second))
+                cuts[chunk][row, column] = np.where(gentle.all(axis=0), np.nan, cut)
+    return factor._replace(cuts=cuts)
+
+
+def _either_side(cuts: Floats, sd: Floats) -> Floats:
+    nudge = 4 * EPSILON * (np.abs(cuts) + sd)
+    return np.vstack([cuts - nudge, cuts + nudge])
+
+
+def _escalate(integrand: Integrand, fields: int, first: Stage, dearer: list[Stage]) -> Floats:
     results, done = np.empty((fields, integrand.size)), np.empty(integrand.size, dtype=bool)
     with np.errstate(all="ignore"):
         for chunk, part in integrand.chunks(CHUNK):
@@ -94,14 +120,12 @@ def _panel_tilt(factor: Integrand) -> tuple[Floats, Mask]:
 
 
 def _far_from_cuts(integrand: Integrand) -> Mask:
-    return ~(np.abs(integrand.cuts.T - integrand.mean) < CUT_REACH * integrand.sd).any(axis=0)
+    return np.logical_not((np.abs(integrand.cuts.T - integrand.mean) < CUT_REACH * integrand.sd).any(axis=0))
 
 
 def _clear_of_cuts(factor: Integrand, log_weight: Floats) -> Mask:
     """The rows with no cut in the cavity, and none outside it at which the factor is large enough to matter."""
-    cuts = factor.cuts.T
-    nudge = 4 * EPSILON * (np.abs(cuts) + factor.sd)
-    u = np.vstack([cuts - nudge, cuts + nudge])
+    u = _either_side(factor.cuts.T, factor.sd)
     log_density = factor.at(u) - 0.5 * ((u - factor.mean) / factor.sd) ** 2
     return _far_from_cuts(factor) & ~(log_density > log_weight + smooth.NEGLIGIBLE).any(axis=0)
 
@@ -129,9 +153,6 @@ def _fixed_moments(rule: smooth.Rule, quantity: Integrand) -> tuple[Floats, Mask
     return results, passed & _far_from_cuts(quantity)
 
 
-_grid_moments = partial(_fixed_moments, smooth.NORMAL_GRID)
-
-
 def _panel_moments(quantity: Integrand) -> tuple[Floats, Mask]:
     """Two integrals, each adapted to its own mass: for exp(u) both lie far from the cavity's."""
 
@@ -146,6 +167,7 @@ def _panel_moments(quantity: Integrand) -> tuple[Floats, Mask]:
     u = quantity.points(np.array([-1.0, 0.1, 1.0]))
     typical = np.sort(filled(quantity.function(u, *quantity.parameters)[0], u), axis=0)[1]
     typical[~np.isfinite(typical)] = 0.0
+    quantity = quantity._replace(cuts=np.hstack([quantity.cuts, quantity.points(HORIZON).T]))
     mean = typical + _expectation(quantity, log_deviation, typical, np.log(LARGEST))
     var = _expectation(quantity, log_square, np.where(np.isfinite(mean), mean, 0.0), 2 * np.log(LARGEST))
     return np.array([mean, np.where(np.isfinite(mean), var, np.inf)]), np.ones(quantity.size, dtype=bool)

@@ -26,6 +26,7 @@ CROWDED = 64  # unfinished panels in a row
 MOST_PANELS = 1 << 15  # unfinished, in all rows together
 ROUNDS = 300
 BLIND_ROUNDS = 3  # of quartering every panel, in a row where no mass has been found
+SIGHT = 4  # nodes on each side of a maximum by which a hidden peak is judged
 BATCH = 1024  # panels evaluated at once
 LOWEST = -1e300  # stands for the log of 0 where differences are taken
 
@@ -59,7 +60,7 @@ class Panels(NamedTuple):
     undefined_at: Floats
 
     def take(self, chosen: Array) -> Panels:
-        return Panels(*(column[chosen] for column in self))
+        return Panels._make(column[chosen] for column in self)
 
 
 class Integral(NamedTuple):
@@ -90,7 +91,7 @@ def integrate(integrand: Integrand, what: str) -> Integral:
             break
         panels = _join([panels.take(~rough), _measure(integrand, row, lower, upper, what)])
     _require_defined(panels, integrand, total, what)
-    _require_converged(panels, total, what)
+    _require_converged(panels, integrand, total, what)
     return _exact_where_constant(panels, integrand, total)
 
 
@@ -139,7 +140,7 @@ def _measure_batch(part: Integrand, row: Integers, lower: Floats, upper: Floats,
     centre = sums[1] / sums[0]
     log_scale[peak == LOWEST] = -np.inf
     rounding = 4 * EPSILON * (np.abs(peak) - log_normal.max(axis=0) + np.abs(lower) / width)
-    log_error = np.log(np.maximum(np.abs(signed[3:]).sum(axis=0) - rounding, 0)) + _hidden_rise(log_density)
+    log_error = np.log(np.maximum(np.abs(signed[3:]).sum(axis=0) - rounding, 0))
     log_beyond = np.where(log_density[[0, -1]] > log_density[[1, -2]], np.inf, log_density[[0, -1]] + log_scale)
     return Panels(
         row,
@@ -149,8 +150,9 @@ def _measure_batch(part: Integrand, row: Integers, lower: Floats, upper: Floats,
         signed[0] / sums[0],
         centre * width,
         np.maximum(sums[2] / sums[0] - centre * centre, 0) * width * width,
-        peak + log_scale + log_error,
-        *log_beyond,
+        _highest_peak(log_density) + log_scale + log_error,
+        log_beyond[0],
+        log_beyond[1],
         least,
         greatest,
         undefined_mass,
@@ -158,11 +160,16 @@ def _measure_batch(part: Integrand, row: Integers, lower: Floats, upper: Floats,
     )
 
 
-def _hidden_rise(log_density: Floats) -> Floats:
-    """How far a peak between the nodes might rise above the highest of them, judged by the fall around that."""
-    around = np.clip(log_density.argmax(axis=0) + np.arange(-2, 3)[:, None], 0, len(NODES) - 1)
-    near = log_density[around, np.arange(log_density.shape[1])]
-    return (near[2] - np.where(near > LOWEST, near, near[2]).min(axis=0)) / 4
+def _highest_peak(log_density: Floats) -> Floats:
+    """How high a peak between the nodes might be, judged by the fall around each local maximum."""
+    padded = np.full((len(NODES) + 2 * SIGHT, log_density.shape[1]), np.nan)
+    np.copyto(padded[SIGHT:-SIGHT], log_density, where=log_density > LOWEST)
+    neighbour = np.fmax(padded[SIGHT - 1 : -SIGHT - 1], padded[SIGHT + 1 : 1 - SIGHT])
+    node, panel = np.nonzero((log_density > LOWEST) & ~(neighbour > log_density))
+    around = padded[node + np.arange(2 * SIGHT + 1)[:, None], panel]
+    highest = np.full(log_density.shape[1], LOWEST)
+    np.maximum.at(highest, panel, around[SIGHT] + (around[SIGHT] - np.fmin.reduce(around)) / 4)
+    return highest
 
 
 def _per_row(reduce: np.ufunc, values: Floats, panels: Panels, integrand: Integrand) -> Floats:
@@ -186,7 +193,8 @@ def _combine(panels: Panels, integrand: Integrand) -> tuple[Integral, Floats]:
     centres -= offset[row]
     var = np.where(empty, integrand.sd**2, np.bincount(row, shares * (panels.var + centres * centres)))
     shift = np.where(empty, 0.0, (anchor - integrand.mean) + offset)
-    total = Integral(top + np.log(mass), np.bincount(row, shares * panels.sign), shift, var)
+    sign = np.bincount(row, shares * panels.sign).astype(float)
+    total = Integral(top + np.log(mass), sign, shift, var)
     return total, np.abs(centres) + (panels.upper - panels.lower) / 2
 
 
@@ -245,7 +253,9 @@ def _require_defined(panels: Panels, integrand: Integrand, total: Integral, what
         )
 
 
-def _require_converged(panels: Panels, total: Integral, what: str) -> None:
+def _require_converged(panels: Panels, integrand: Integrand, total: Integral, what: str) -> None:
+    if (np.abs(total.shift) + np.sqrt(total.var) > FURTHEST / 10 * integrand.sd).any():
+        raise InferenceError(f"{what} cannot be integrated: it grows faster than the belief in its argument falls")
     error = np.bincount(panels.row, np.exp(panels.log_error - total.log_mass[panels.row]))
     if (error > 1e-2).any():
         raise InferenceError(f"{what} cannot be integrated: it has a pole, or varies too fast for so wide a belief")

@@ -39,8 +39,8 @@ def _grid_rule(reach: float, points: int) -> Rule:
     """
     grid, step = np.linspace(-reach, reach, points, retstep=True)
     probes = np.array([-0.618, 2.414]) * step
-    wave = 0.85 * np.pi * grid / step
-    on_grid = np.vstack([step * np.cos(wave), step * np.sin(wave), np.sinc((probes[:, None] - grid) / step)])
+    wave = step * (2 + grid**2) * np.exp(0.85j * np.pi * grid / step)  # the tails weigh more on a variance
+    on_grid = np.vstack([wave.real, wave.imag, np.sinc((probes[:, None] - grid) / step)])
     checks = np.hstack([on_grid, -np.eye(4, 2, k=-2)]) / 1e-7
     ends = np.eye(points + 2)[[0, points - 1]] / 3e-10
     return Rule(np.append(grid, probes), np.append(np.full(points, step), [0.0, 0.0]), np.vstack([checks, ends]))
@@ -56,14 +56,19 @@ CENTRE = 3  # the Hermite node at 0
 HERMITE_SUMS = np.vstack([hermite_e.hermevander(HERMITE.nodes, 2).T * HERMITE.weights, HERMITE.checks])
 
 REACH = 8.0
-GRID = _grid_rule(REACH, 65)
-GRID_SUMS = np.vstack([polynomial.polyvander(GRID.nodes, 2).T * GRID.weights, GRID.checks])
-NORMAL_GRID = _under_normal(_grid_rule(10.0, 81))
+GRID, FINE_GRID = _grid_rule(REACH, 65), _grid_rule(REACH, 193)
+GRID_SUMS, FINE_SUMS = (
+    np.vstack([polynomial.polyvander(rule.nodes, 2).T * rule.weights, rule.checks]) for rule in (GRID, FINE_GRID)
+)
+NORMAL_GRIDS = [_under_normal(_grid_rule(10.0, points)) for points in (81, 301)]
 MOVES = 12  # of the grid, for one row
+MARGIN = 3  # points kept on each side of the mass; a second mode so near may not show on the grid
 NEGLIGIBLE = -26.0  # a log density, relative to the peak
 
 STENCIL = np.sin(np.linspace(-np.pi / 2, np.pi / 2, 9))
 TAYLOR = np.linalg.inv(polynomial.polyvander(STENCIL, 8))
+# The derivatives 0 to 2 of the powers of x, at the Hermite nodes.
+DERIVATIVES = [polynomial.polyval(HERMITE.nodes[:7], polynomial.polyder(np.eye(9), k)).T[:, k:] for k in range(3)]
 RESCALINGS = 16  # of the stencil, for one row
 
 
@@ -82,7 +87,7 @@ def hermite_tilt(factor: Integrand) -> tuple[Floats, Mask]:
     passed = misfit <= np.minimum(1, 100 * (np.abs(shift) + np.abs(second)))
 
     rounding = np.abs(level) + np.abs(mean * tilted[1])
-    faint = (shift * shift + np.abs(second) < 1e-7 * rounding) | (sd < 1e-8 * (1 + np.abs(mean)))
+    faint = (shift * shift + np.abs(second) < 1e-6 * rounding) | (sd < 1e-8 * (1 + np.abs(mean)))
     rows = np.flatnonzero(faint & (misfit <= 1))
     if len(rows):
         derivatives, found = _stencil_derivatives(factor.take(rows))
@@ -97,11 +102,8 @@ def _stencil_derivatives(factor: Integrand) -> tuple[Floats, Mask]:
     With g as a polynomial fitted more widely, the slope is the tilted mean of g′, and the curvature −E g″ − Var g′.
     """
     coefficients, radius = _local_polynomial(factor)
-    scores = HERMITE.nodes[:7, None] * (factor.sd / radius)
-    slopes = polynomial.polyder(coefficients)
-    g, first, second = (
-        polynomial.polyval(scores, c, tensor=False) for c in (coefficients, slopes, polynomial.polyder(slopes))
-    )
+    powers = np.ascontiguousarray(polynomial.polyvander(factor.sd / radius, 8).T)
+    g, first, second = (at_nodes @ (coefficients[k:] * powers[: 9 - k]) for k, at_nodes in enumerate(DERIVATIVES))
     shares = HERMITE.weights[:7, None] * np.exp(g)
     shares /= shares.sum(axis=0)
     slope = (shares * first).sum(axis=0)
@@ -121,7 +123,7 @@ def _local_polynomial(factor: Integrand) -> tuple[Floats, Floats]:
         rounding = np.abs(values).max(axis=0) + size[1] * np.abs(part.mean) / trial
         fits = np.isfinite(rounding) & (size[-1] + size[-2] <= 1e-7 * size[2] + 1e3 * EPSILON * rounding)
         shrinking = np.isnan(radius[rows])
-        coefficients[1:, rows[fits]], radius[rows[fits]] = fit[1:, fits], trial[fits]
+        coefficients[1:, rows[fits]], radius[rows[fits]] = fit[1:].compress(fits, axis=1), trial[fits]
         faint = (size[2] < 1e-5 * rounding) & (size[1] < 0.1 * rounding) & size.any(axis=0)
         grow = fits & faint & (~shrinking | (attempt == 0))
         again = grow | (~fits & shrinking & (trial >= 32 * part.sd))
@@ -132,33 +134,42 @@ def _local_polynomial(factor: Integrand) -> tuple[Floats, Floats]:
 
 
 def grid_tilt(factor: Integrand) -> tuple[Floats, Mask]:
-    """For a smooth tilted density. Where it has one mode, the grid moves and narrows until it holds just that."""
-    tilted, passed = np.empty((4, factor.size)), np.zeros(factor.size, dtype=bool)
-    rows, part, centre, unit = np.arange(factor.size), factor, factor.mean, factor.sd
+    """For a smooth tilted density. Where it has one mode, the grid moves until it holds just that, and is refined."""
+    centre, unit = factor.mean.copy(), factor.sd.copy()
+    tilted, passed, log_density = _tilt_on_grid(GRID.nodes, GRID_SUMS, factor, centre, unit)
+    if passed.all():
+        return tilted, passed
+    free = np.isfinite(factor.cuts).sum(axis=1) == 0  # a moved grid might lose a second mode at a cut
+    rows = np.arange(factor.size)
     for _ in range(MOVES):
-        tilted[:, rows], good, log_density = _tilt_on_grid(part, centre, unit)
-        passed[rows] = good
-        if good.all() or factor.cuts.size:  # a cut may mark a second mode, which a moved grid would leave behind
-            break
-        failed = np.flatnonzero(~good)
+        failed = free[rows] & ~passed[rows]
         lower, upper, promising = _better_window(log_density[:-2, failed])
-        again = failed[promising]
-        if not len(again):
+        rows = rows[failed][promising]
+        if not len(rows):
             break
-        centre = centre[again] + unit[again] * (lower + upper)[promising] / 2
-        unit = unit[again] * (upper - lower)[promising] / (2 * REACH)
-        rows, part = rows[again], part.take(again)
+        centre[rows] += unit[rows] * (lower + upper)[promising] / 2
+        unit[rows] *= (upper - lower)[promising] / (2 * REACH)
+        tilted[:, rows], passed[rows], log_density = _tilt_on_grid(
+            GRID.nodes, GRID_SUMS, factor.take(rows), centre[rows], unit[rows]
+        )
+    rows = np.flatnonzero(free & ~passed)
+    if len(rows):
+        tilted[:, rows], passed[rows], _ = _tilt_on_grid(
+            FINE_GRID.nodes, FINE_SUMS, factor.take(rows), centre[rows], unit[rows]
+        )
     return tilted, passed
 
 
-def _tilt_on_grid(factor: Integrand, centre: Floats, unit: Floats) -> tuple[Floats, Mask, Floats]:
+def _tilt_on_grid(
+    nodes: Floats, summation: Floats, factor: Integrand, centre: Floats, unit: Floats
+) -> tuple[Floats, Mask, Floats]:
     """The tilt from the points centre + unit·nodes, its check, and the log density there relative to its peak."""
     offset, ratio = (centre - factor.mean) / factor.sd, unit / factor.sd
-    scores = offset + GRID.nodes[:, None] * ratio
-    log_density = factor.at(centre + GRID.nodes[:, None] * unit) - 0.5 * scores * scores
+    scores = offset + nodes[:, None] * ratio
+    log_density = factor.at(centre + nodes[:, None] * unit) - 0.5 * scores * scores
     peak = log_density.max(axis=0)
     log_density -= peak
-    sums = GRID_SUMS @ np.exp(np.maximum(log_density, -100.0))  # underflow is slow
+    sums = summation @ np.exp(np.maximum(log_density, -100.0))  # underflow is slow
     mass = sums[0]
     middle = sums[1] / mass
     shrink = (sums[2] / mass - middle * middle) * ratio * ratio
@@ -171,8 +182,8 @@ def _better_window(log_density: Floats) -> tuple[Floats, Floats, Mask]:
     """The stretch of the grid that holds the mass, extended where that reaches an end, and whether to try it."""
     held = log_density > NEGLIGIBLE
     step = GRID.nodes[1] - GRID.nodes[0]
-    lower = np.where(held[0], -4 * REACH, -REACH + step * (held.argmax(axis=0) - 1))
-    upper = np.where(held[-1], 4 * REACH, REACH - step * (held[::-1].argmax(axis=0) - 1))
+    lower = np.where(held[0], -4 * REACH, -REACH + step * (held.argmax(axis=0) - MARGIN))
+    upper = np.where(held[-1], 4 * REACH, REACH - step * (held[::-1].argmax(axis=0) - MARGIN))
     rises, falls = log_density[1:] > log_density[:-1], log_density[1:] < log_density[:-1]
     one_mode = ~(rises[1:] & falls[:-1]).any(axis=0) & held.any(axis=0)
     return lower, upper, one_mode & (held[0] | held[-1] | (upper - lower < 1.4 * REACH))

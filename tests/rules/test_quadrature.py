@@ -66,6 +66,7 @@ FACTORS = {  # the log factor, where it has its features, and whether the rule i
     "student spike": (lambda u: student(u, 3, 250.0, 1e-4), [250.0], True),
     "student nearly normal": (lambda u: student(u, 100, 25.0, 0.3), [25.0], True),
     "cauchy untold": (lambda u: student(u, 1, 1.7, 0.01), [1.7], False),
+    "contaminated": (lambda u: np.logaddexp(-0.5 * ((u - 4.15) / 0.07) ** 2, -6 - u * u / 200), [4.15], True),
     "laplace": (lambda u: -np.abs(u - 0.4) / 0.5, [0.4], True),
     "laplace untold": (lambda u: -np.abs(u - 0.4) / 0.5, [0.4], False),
     "volatility": (lambda u: -0.5 * u - 0.5 * 0.04 / np.exp(u), [-3], False),
@@ -106,6 +107,13 @@ def test_gaussian_factors_of_any_width_and_place_keep_their_rows():
     log_weight = 0.5 * np.log(noise / total) - 0.5 * (y - belief.mean) ** 2 / total
     assert_moments(belief, tilted, log_weight, belief.var * (y - belief.mean) / total, belief.var * noise / total)
     assert_allclose(tilted.curvature, 1 / total, rtol=1e-7)
+
+
+def test_neither_of_two_narrow_modes_is_lost_in_a_wide_cavity():
+    rng = np.random.default_rng(0)
+    belief, root = cavity(rng.normal(0, 1, 500), 10 ** rng.uniform(2, 9, 500)), 10 ** rng.uniform(-0.5, 1, 500)
+    tilted = quadrature.tilt(belief, lambda u, root: -1e6 * (1 - (u / root) ** 2) ** 2, root)
+    assert_allclose(belief.var * tilted.shrink, (root / np.cosh(root * belief.mean / belief.var)) ** 2, rtol=1e-5)
 
 
 def test_probit_factors_are_accurate_across_every_change_of_rule():
