@@ -40,6 +40,7 @@ def _number(point: str, group: str) -> re.Pattern[str]:
 NUMBER = {".": _number(".", ","), ",": _number(",", ".")}  # by the decimal mark
 TO_PLAIN = {mark: str.maketrans(f"{mark}−", ".-", f"{group}'\u00a0\u202f") for mark, group in (".,", ",.")}
 DATE = re.compile(r"\d{4}-\d\d-\d\d(?:[ T]\d\d:\d\d(?::\d\d(?:\.\d{1,9})?)?)?")
+TOTAL = re.compile(r"((grand )?totals?|sum):?", re.I)
 CODE = re.compile(r"\n0\d+\n|_")  # in cells between newlines: 007 and 2019_1 are labels, though float() takes them
 COMMA_IN_NUMBER = re.compile(r"((?:^|[;\t|]) *[-+−]?[\d.]+),(?=\d+(?:[eE][-+]?\d+)? *(?:[;\t|]|$))")
 
@@ -194,8 +195,8 @@ def _has_header(table: Table) -> bool:
 
 def _columns(table: Table, header: bool, gaps_may_be_data: bool) -> dict[str, Array]:
     width = _width(table)
-    for line, cells in table.gaps:
-        if table.lines[0] < line < table.lines[-1] and (width == 1 or (gaps_may_be_data and cells >= width)):
+    for line, size in table.gaps:
+        if table.lines[0] < line < table.lines[-1] and (width == 1 or (gaps_may_be_data and size >= width)):
             raise DataError(f"{table.path}, line {line}: an empty row may be missing data; write NA, or delete the row")
     names = table.rows[0][:width] if header else [str(column + 1) for column in range(width)]
     body = table.without_first(header)
@@ -208,7 +209,14 @@ def _columns(table: Table, header: bool, gaps_may_be_data: bool) -> dict[str, Ar
         if count > 1:
             raise table.error(0, f"{count} columns are named {name!r}")
     commas = any(_decimal_marks(column) == [","] for column in cells if "," in "".join(column))
-    return {names[column]: _typed(cells[column], body, commas) for column in kept}
+    columns = {names[column]: _typed(cells[column], body, commas) for column in kept}
+    if len(body.rows) > 1 and any(map(TOTAL.fullmatch, body.rows[-1])) and any(map(_ends_in_sum, columns.values())):
+        raise body.error(-1, "this row totals the others and would be read as data; delete it")
+    return columns
+
+
+def _ends_in_sum(column: Array) -> bool:
+    return column.dtype.kind in "if" and bool(np.isclose(np.nansum(column[:-1]), column[-1], rtol=1e-3))
 
 
 def _width(table: Table) -> int:

@@ -84,6 +84,7 @@ def test_another_column_settles_a_decimal_comma(saved):
         ('x,y\n1,2\n"1,234",2\n', "line 3: 1,234 may be 1234"),
         ("x;y\n1.234;2,5\n", "line 2: 1.234 may be 1234"),
         ('x,y\n1,"a\n2,b\n', "line 2: a quote is never closed"),
+        ("team,y\na,1\nb,2\nTotal,3\n", "line 4: this row totals the others"),
         ("day,y\n2024-02-30,1\n", "2024-02-30"),
     ],
 )
