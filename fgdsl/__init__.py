@@ -1,1 +1,52 @@
-"""A message-passing compiler for Python."""
+"""A message-passing compiler: from a small model language to fast, readable numpy.
+
+The compiler is imported on first use, so that a saved module starts quickly.
+"""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from fgdsl.errors import ConvergenceWarning, DataError, Error, InferenceError, ModelError
+
+if TYPE_CHECKING:
+    from fgdsl.files.alist import read_alist
+    from fgdsl.model import Model, load, parse
+    from fgdsl.program import Program
+    from fgdsl.runtime.results import Mode, Posterior
+
+__all__ = [
+    "ConvergenceWarning",
+    "DataError",
+    "Error",
+    "InferenceError",
+    "Mode",
+    "Model",
+    "ModelError",
+    "Posterior",
+    "Program",
+    "load",
+    "parse",
+    "read_alist",
+]
+
+_HOMES = {
+    "Mode": "runtime.results",
+    "Model": "model",
+    "Posterior": "runtime.results",
+    "Program": "program",
+    "load": "model",
+    "parse": "model",
+    "read_alist": "files.alist",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'fgdsl' has no attribute {name!r}")
+    return getattr(import_module(f"fgdsl.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -16,6 +16,10 @@ class Span:
     width: int
     text: str = field(repr=False)  # the whole line
 
+    @property
+    def excerpt(self) -> str:
+        return self.text[self.column - 1 : self.column - 1 + self.width]
+
     def __str__(self) -> str:
         start = max(0, self.column - 81)  # a very long line is cut around the place
         shown = self.text[start : start + 160].replace("\t", " ")
@@ -49,16 +53,20 @@ class InferenceError(Error):
     """The model and data are well formed but have no posterior: impossible evidence, or an improper belief."""
 
 
+class OptionError(Error, ValueError):
+    """An option is unknown, or out of its range."""
+
+
 class ConvergenceWarning(UserWarning):
     """A loop reached `max_iterations` before `tol`."""
 
 
-def closest(word: str, candidates: Iterable[str]) -> str | None:
+def closest(word: str, candidates: Iterable[str], likeness: float = 0.7) -> str | None:
     """The candidate that `word` is probably a slip for."""
     from difflib import get_close_matches
 
     by_folded = {candidate.casefold(): candidate for candidate in candidates}
-    matches = get_close_matches(word.casefold(), by_folded, n=1, cutoff=0.7)
+    matches = get_close_matches(word.casefold(), by_folded, n=1, cutoff=likeness)
     return by_folded[matches[0]] if matches else None
 
 

@@ -15,7 +15,10 @@ def forward(cavity: Moments, var: Floats | float) -> Moments:
 def backward(cavity: Moments, var: Floats | float, tilted: Tilted) -> Tilted:
     """Carry `tilted`, computed on the noisy cavity, back to `cavity`. Z(m) is the same, so only `shrink` changes."""
     total = cavity.var + var
-    shrink = np.divide(var + cavity.var * tilted.shrink, total, out=np.ones_like(tilted.shrink), where=total > 0)
+    if isinstance(var, float) and var > 0:
+        shrink = (var + cavity.var * tilted.shrink) / total
+    else:
+        shrink = np.divide(var + cavity.var * tilted.shrink, total, out=np.ones_like(tilted.shrink), where=total > 0)
     return Tilted(tilted.log_weight, tilted.slope, tilted.curvature, shrink)
 
 

@@ -36,7 +36,7 @@ def tilt(cavity: Moments, log_weights: Floats) -> Tilted:
         score = mean * scale
         mass = ndtr(score)
         ratio = np.exp(-0.5 * score * score - LOG_ROOT_TWO_PI)
-        if not np.isinf(log_odds).all():
+        if np.count_nonzero(np.isinf(log_odds)) < np.size(log_odds):
             floor = np.exp(-np.abs(log_odds))
             height = 1 - floor
             mass = floor + height * mass
@@ -44,9 +44,8 @@ def tilt(cavity: Moments, log_weights: Floats) -> Tilted:
         ratio /= mass
         narrowing = ratio * (ratio + score)
         tilted = Tilted(np.log(mass) + np.maximum(below, above), ratio * scale, narrowing / var, 1 - narrowing)
-        if mass.min(initial=1.0) >= SMALL_MASS and math.isfinite(narrowing.sum()):
+        if not np.count_nonzero(hard := (mass < SMALL_MASS) | ~np.isfinite(narrowing)):
             return tilted
-        hard = ~((mass >= SMALL_MASS) & np.isfinite(narrowing))
         mended = _hard_rows(*(np.broadcast_to(column, hard.shape)[hard] for column in (mean, var, below, above)))
     tilted = Tilted(*map(np.asarray, tilted))
     for column, rows in zip(tilted, mended, strict=True):

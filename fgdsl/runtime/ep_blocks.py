@@ -39,7 +39,7 @@ class _Rough(NamedTuple):
 
 def sweep(plan: Plan, ledger: Ledger) -> Generator[Block, None, Belief | None]:
     """Returns None, with the sites so far in the ledger, if the belief turns improper or is slow to settle."""
-    parts, steps = -(-ledger.size // BLOCK_ROWS), list[float]()
+    parts, steps = -(-ledger.size // (2 * BLOCK_ROWS)), list[float]()
     order = sorted(range(parts), key=lambda part: f"{part:b}"[::-1])  # so that sorted data arrives mixed
     ledger.cavity = Moments(*np.empty((2, ledger.size)))
     try:
@@ -61,7 +61,8 @@ def sweep(plan: Plan, ledger: Ledger) -> Generator[Block, None, Belief | None]:
 def _warm_up(plan: Plan, ledger: Ledger) -> Generator[Block, None, Any]:
     """Settle roughly on ever larger samples from all over the plate, so that the first sweep starts near the answer.
 
-    The smallest tries link scale first: from a wide prior, a bounded likelihood is slow to leave its plateau.
+    The smallest first tries the scale of a link function, since a bounded likelihood is slow to bring a belief back
+    from the width of its prior.
     """
     mode = "robust" if ledger.options.ep == "robust" else "auto"
     smallest, *larger = _strides(ledger.size, FIRST_ROWS * max(plan.form.size, 8))
@@ -105,14 +106,14 @@ def _visit(running: Running, ledger: Ledger, stretch: dict[Port, slice]) -> Iter
         block.cavity(port).mean[:], block.cavity(port).var[:] = cavity
     yield block
     try:
-        _revise(running, block, old, dict(ledger.proposals(block, ledger.negative_share)))
+        _revise(running, old, dict(ledger.proposals(block, ledger.negative_share)))
     except Improper:
         if ledger.iterations:  # only the first sweep may bend the rule, since the next one replaces its sites
             raise
-        _revise(running, block, old, {port: matched(block.cavity(port), block.tilted[port], 0.0) for port in old})
+        _revise(running, old, {port: matched(block.cavity(port), block.tilted[port], 0.0) for port in old})
 
 
-def _revise(running: Running, block: Block, old: dict[Port, Site], new: dict[Port, Site]) -> None:
-    running.revise({port: (block.rows(port), Site(*map(np.subtract, site, old[port]))) for port, site in new.items()})
+def _revise(running: Running, old: dict[Port, Site], new: dict[Port, Site]) -> None:
+    running.revise({port: Site(*map(np.subtract, site, old[port])) for port, site in new.items()})
     for port, site in new.items():
         old[port].precision[:], old[port].weighted_mean[:] = site

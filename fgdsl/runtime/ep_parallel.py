@@ -14,7 +14,7 @@ from fgdsl.regions.gaussian.belief import Belief, Improper
 from fgdsl.regions.gaussian.plan import Plan
 from fgdsl.rules.messages import Moments, Site
 from fgdsl.runtime.ep_ledger import Block, Ledger
-from fgdsl.runtime.ep_sites import deviation, log_overlap, product, usable
+from fgdsl.runtime.ep_sites import deviation, largest, log_overlap, product, usable
 from fgdsl.runtime.ep_steps import Fallback, Mixer, remaining_error
 
 ROWS = 16384  # handed to the rules at a time
@@ -41,15 +41,16 @@ class _State:
     def effect(self, sites: Floats) -> Floats:
         """What each of `sites` alone would do to its marginal: to the precision, relatively, and to the mean."""
         effect = sites - self.sites
-        effect[1] -= effect[0] * self.marginal.mean
+        on_mean = effect[1]
+        on_mean -= effect[0] * self.marginal.mean
+        on_mean /= self.deviation
         effect *= self.marginal.var
-        effect[1] /= self.deviation
-        return effect.reshape(-1)
+        return effect.ravel()
 
     def distance(self, other: _State) -> float:
         """The largest change of a marginal's mean, in deviations, or of its variance, relatively."""
         change = np.maximum(abs(self.marginal.mean - other.marginal.mean), 2 * abs(self.deviation - other.deviation))
-        return float((change / np.minimum(self.deviation, other.deviation)).max(initial=0.0))
+        return largest(change / np.minimum(self.deviation, other.deviation))
 
 
 class Sweeper:
@@ -71,12 +72,12 @@ class Sweeper:
                 continue
             previous = state
             state, hindered = self._advanced(state, target, residual, bool(steps) and steps[-1] < SHORT_STEP)
-            steps.append(max(previous.distance(state), float(np.abs(residual).max(initial=0.0))))
+            steps.append(max(previous.distance(state), largest(np.abs(residual))))
             ledger.converged = remaining_error(steps, caution=0.1) < self.options.tol
             if self.options.ep == "auto" and fallback.review(state, steps[-1], hindered, target[0], ledger.iterations):
                 ledger.negative_share, ledger.converged = fallback.share, False
                 state, steps, self._mixer = fallback.resume or self._tempered(state), [], Mixer()
-            self._check_bounded(state, hindered)
+            self._check_bounded(state)
         ledger.sites = state.sites
         return state.belief
 
@@ -98,7 +99,7 @@ class Sweeper:
             return None
         site = Site(sites[0], sites[1])
         cavity = usable(cavities[0] if len(cavities) == 1 else Moments(*np.concatenate(cavities, axis=1)), site)
-        if cavity is None or (site.precision * cavity.var).min(initial=0.0) <= -1:
+        if cavity is None or largest(-site.precision * cavity.var) >= 1:
             return None
         marginal = product(cavity, site)
         return _State(sites, belief, cavity, marginal, deviation(marginal))
@@ -119,7 +120,7 @@ class Sweeper:
 
     def _taken_back(self, previous: _State, state: _State, residual: Floats) -> _State | None:
         """Half of the last step, if it overshot: the rules point back, and the evidence has fallen."""
-        if self.options.damping is not None or not self.plan.exact or state.effect(previous.sites) @ residual <= 0:
+        if self.options.damping is not None or not self.plan.exact or state.effect(previous.sites).dot(residual) <= 0:
             return None
         if not previous.sites.any() or state.log_evidence() > previous.log_evidence() - OVERSHOOT:
             return None
@@ -135,7 +136,7 @@ class Sweeper:
             if mixed is not None and self.ledger.negative_share == 0:
                 mixed = np.where(mixed[0] > 0, mixed, target)
             # A step against the residual would head for an unstable fixed point, or the ghost of one.
-            if mixed is not None and state.effect(mixed) @ residual > 0 and (bold := self._state(mixed)):
+            if mixed is not None and state.effect(mixed).dot(residual) > 0 and (bold := self._state(mixed)):
                 return bold, False
             share = self._mixer.share
         for retreats in range(RETREATS):
@@ -152,10 +153,10 @@ class Sweeper:
         rise = np.maximum(-state.sites[0], 0) / 2
         return self._state(state.sites + np.stack([rise, rise * state.marginal.mean])) or state
 
-    def _check_bounded(self, state: _State, hindered: bool) -> None:
+    def _check_bounded(self, state: _State) -> None:
         """Raises `Improper` where the sites let a flat unknown spread without end."""
         if self.plan.has_flat:
-            width = float(state.marginal.var.max(initial=0.0))
+            width = largest(state.marginal.var)
             self._narrowest = min(self._narrowest, width)
             if width > RUNAWAY * self._narrowest:
                 raise Improper

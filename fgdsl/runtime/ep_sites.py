@@ -29,8 +29,8 @@ def matched(cavity: Moments, tilted: Tilted, negative_share: float = 1.0) -> Sit
 
 
 def product(cavity: Moments, site: Site) -> Moments:
-    share = 1 / (1 + site.precision * cavity.var)
-    return Moments((cavity.mean + cavity.var * site.weighted_mean) * share, cavity.var * share)
+    growth = 1 + site.precision * cavity.var
+    return Moments((cavity.mean + cavity.var * site.weighted_mean) / growth, cavity.var / growth)
 
 
 def log_overlap(cavity: Moments, site: Site) -> float:
@@ -45,8 +45,13 @@ def log_overlap(cavity: Moments, site: Site) -> float:
     return float(mean @ (site.weighted_mean - site.precision * mean / 2) - (shift @ slope + np.log1p(gain).sum()) / 2)
 
 
+def largest(values: Floats) -> float:
+    """Their maximum, NaN if one is, and 0 if there are none. On short arrays it is far quicker than `max`."""
+    return values.item(values.argmax()) if len(values) else 0.0
+
+
 def is_proper(cavity: Moments) -> bool:
-    return bool(cavity.var.min(initial=0.0) >= 0 and np.isfinite(cavity.var.sum() + cavity.mean.sum()))
+    return largest(-cavity.var) <= 0 and largest(cavity.var) < np.inf and largest(np.abs(cavity.mean)) < np.inf
 
 
 def usable(cavity: Moments, site: Site) -> Moments | None:

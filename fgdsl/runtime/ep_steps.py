@@ -61,18 +61,18 @@ class Mixer:
         np.subtract(self._last[0], last[0], out=self._history[0, slot])
         np.subtract(residual, last[1], out=self._history[1, slot])
         targets, residuals = self._history[:, : self._count]
-        products = residuals @ residuals.T
-        products.flat[:: len(products) + 1] *= 1 + RIDGE
-        _, weights, failed = lapack.dposv(products, residuals @ residual)
+        products = residuals.dot(residuals.T)
+        products.ravel()[:: len(products) + 1] *= 1 + RIDGE
+        _, weights, failed = lapack.dposv(products, residuals.dot(residual))
         if failed:
             self._count = 0
             return None
-        return target - (weights @ targets).reshape(target.shape)
+        return target - weights.dot(targets).reshape(target.shape)
 
     def _adapt(self, residual: Floats, before: Floats) -> None:
         """Move towards the share at which the residual, along the one before, would have vanished."""
-        if (size := before @ before) > 0:
-            rate = min(max(float(residual @ before / size), -1.0), 0.5)
+        if (size := float(before.dot(before))) > 0:
+            rate = min(max(float(residual.dot(before)) / size, -1.0), 0.5)
             self.share = min(max(self.share / (1 - rate), LEAST_SHARE), 1.0)
 
 

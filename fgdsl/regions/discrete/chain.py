@@ -20,6 +20,7 @@ from fgdsl.regions.discrete.form import Block, Exact, Form, Impossible, Options,
 from fgdsl.regions.discrete.semiring import FINE, LOG, MAX, SCALED
 
 THREADED_WORK = 400_000  # multiplications that are worth a second thread
+UNROLLED_STATES, UNROLLED_LENGTH = 16, 500_000  # a chain this narrow and long gets kernels compiled for its size
 CACHED_ENTRIES = 1 << 15
 
 
@@ -63,9 +64,9 @@ class Solver:
             pairs[first:stop:2], pairs[first + 1 : stop : 2] = block.log_weights.transpose(2, 0, 1), block.log_weights.T
             first = stop
         emit, singles = self._singles()
-        return Chain(
-            self.link, pairs, _shift(mode, pairs.reshape(-1, size * size)), emit, singles, _shift(mode, singles)
-        )
+        unrolled = (0,) * size if size <= UNROLLED_STATES and self.length >= UNROLLED_LENGTH else ()
+        pair_shifts = _shift(mode, pairs.reshape(-1, size * size))
+        return Chain(self.link, pairs, pair_shifts, emit, singles, _shift(mode, singles), unrolled)
 
     def _singles(self) -> tuple[Array, Floats]:
         batch, used = self.form.batch, 1 + _distinct(self.singles)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fgdsl.arrays import Array, Floats, Integers
-from fgdsl.regions.discrete.semiring import FINE, LOG, MAX, NEGLIGIBLE, SCALED, UNDERFLOW, borrowing
+from fgdsl.regions.discrete.semiring import FINE, LOG, MAX, NEGLIGIBLE, SCALED, UNDERFLOW, borrowing, fused
 
 LOG_FLOOR = -700.0  # scaled weights that are not 0 are raised to this, so that true zeros can be told apart
 FLOOR = 1e-303  # a little above exp(LOG_FLOOR)
@@ -24,6 +24,7 @@ class Chain(NamedTuple):
     emit: Array  # (T,): the table on position t
     singles: Floats  # (distinct, K)
     single_shifts: Floats
+    unrolled: tuple[int, ...]  # empty, or K long: a tuple's length is known to the compiler, which then unrolls
 
 
 @borrowing
@@ -84,25 +85,24 @@ def place_singles(
 def shift_tables(tables: Floats, shifts: Floats, floor: float) -> None:
     for u in range(len(tables)):
         table = tables[u]
-        top = _largest(table)
+        top = _largest(table, len(table))
         shifts[u] = top = top if top > -np.inf else 0.0
         for k in range(len(table)):
             shifted = table[k] - top
             table[k] = floor if -np.inf < shifted < floor else shifted
 
 
-@borrowing
-def _largest(values: Floats) -> float:
+@fused
+def _largest(values: Floats, size: int) -> float:
     top = -np.inf
-    for k in range(len(values)):
+    for k in range(size):
         top = values[k] if values[k] > top else top
     return top
 
 
-@borrowing
-def _multiply(weights: Floats, pair: Floats, out: Floats) -> None:
+@fused
+def _multiply(weights: Floats, pair: Floats, out: Floats, size: int) -> None:
     """out = weights @ pair, four rows at a time."""
-    size = len(out)
     for j in range(size):
         out[j] = 0.0
     for group in range(size // 4):
@@ -116,15 +116,14 @@ def _multiply(weights: Floats, pair: Floats, out: Floats) -> None:
             out[j] += a * pair[i, j]
 
 
-@borrowing
+@fused
 def _larger(a: float, b: float) -> float:
     return a if a > b else b
 
 
-@borrowing
-def _multiply_logs(mode: int, weights: Floats, pair: Floats, out: Floats) -> None:
+@fused
+def _multiply_logs(mode: int, weights: Floats, pair: Floats, out: Floats, size: int) -> None:
     """The same product of log weights: the largest term, and for a sum the others relative to it."""
-    size = len(out)
     for j in range(size):
         out[j] = -np.inf
     for group in range(size // 4):
@@ -167,7 +166,7 @@ def sweep_scaled(
     The message into each position is stored, or with `combine` turns the stored one into the marginal.
     """
     message, weights, after = work[0], work[1], work[2]
-    size, log_scale = store.shape[1], 0.0
+    size, log_scale = len(chain.unrolled) or store.shape[1], 0.0
     for t in range(start, stop, step):
         link = chain.link[t + 1] if step > 0 else chain.link[t] ^ 1
         single, pair, kept = chain.singles[chain.emit[t]], chain.pairs[link], store[t]
@@ -186,7 +185,7 @@ def sweep_scaled(
         else:
             for k in range(size):
                 kept[k] = message[k]
-        _multiply(weights, pair, after)
+        _multiply(weights, pair, after, size)
         small = 0
         for k in range(size):
             small += after[k] < TINY
@@ -208,14 +207,14 @@ def sweep_logs(
 ) -> tuple[float, int]:
     """The same on log weights. Marginals become probabilities; max-marginals are left with a largest of 0."""
     message, weights = work[0], work[1]
-    size, log_scale = store.shape[1], 0.0
+    size, log_scale = len(chain.unrolled) or store.shape[1], 0.0
     for t in range(start, stop, step):
         link = chain.link[t + 1] if step > 0 else chain.link[t] ^ 1
         single, kept = chain.singles[chain.emit[t]], store[t]
         log_scale += chain.single_shifts[chain.emit[t]] + chain.pair_shifts[link]
         for k in range(size):
             weights[k] = message[k] + single[k]
-        top = _largest(weights)
+        top = _largest(weights, size)
         if top == -np.inf:
             return log_scale, t
         if abs(top) > 64:
@@ -227,7 +226,7 @@ def sweep_logs(
         else:
             for k in range(size):
                 kept[k] = message[k]
-        _multiply_logs(mode, weights, chain.pairs[link], message)
+        _multiply_logs(mode, weights, chain.pairs[link], message, size)
     return log_scale, FINE
 
 
@@ -235,7 +234,7 @@ def sweep_logs(
 def _combine_logs(mode: int, kept: Floats, weights: Floats) -> None:
     for k in range(len(kept)):
         kept[k] += weights[k]
-    top, total = _largest(kept), 0.0
+    top, total = _largest(kept, len(kept)), 0.0
     for k in range(len(kept)):
         kept[k] = kept[k] - top if mode == MAX else np.exp(kept[k] - top)
         total += kept[k]
@@ -253,7 +252,7 @@ def trace(chain: Chain, start: int, stop: int, step: int, toward: Floats, store:
     for t in range(start, stop, step):
         single, kept = chain.singles[chain.emit[t]], store[t]
         top, state = -np.inf, 0
-        for k in range(len(kept)):
+        for k in range(len(chain.unrolled) or len(kept)):
             weight = toward[k] + (single[k] + kept[k])
             state = k if weight > top else state
             top = _larger(weight, top)
@@ -285,7 +284,7 @@ def add_pair_beliefs(
         if mode == SCALED:
             for i in range(size):
                 weights[i] = forward[t - 1, i] * single[i] if single[i] > FLOOR else 0.0
-            _multiply(weights, pair, ratio)
+            _multiply(weights, pair, ratio, size)
             for j in range(size):
                 ratio[j] = marginals[t, j] / ratio[j] if ratio[j] > 0 else 0.0
             for i in range(size):
@@ -294,7 +293,7 @@ def add_pair_beliefs(
         else:
             for i in range(size):
                 weights[i] = forward[t - 1, i] + single[i]
-            _multiply_logs(mode, weights, pair, ratio)
+            _multiply_logs(mode, weights, pair, ratio, size)
             for i in range(size):
                 for j in range(size):
                     if marginals[t, j] > 0 and pair[i, j] > -np.inf:

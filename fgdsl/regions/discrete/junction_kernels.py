@@ -13,7 +13,7 @@ import numpy as np
 
 from fgdsl.arrays import Floats, Integers
 from fgdsl.regions.discrete.cliques import Factors, Tree
-from fgdsl.regions.discrete.semiring import FINE, LOG, MAX, NEGLIGIBLE, SCALED, UNDERFLOW, borrowing
+from fgdsl.regions.discrete.semiring import FINE, LOG, MAX, NEGLIGIBLE, SCALED, UNDERFLOW, borrowing, fused
 
 TINY = 1e-280  # while the product of the inputs' smallest positive weights is above this, nothing underflows
 INNER = 128  # entries whose places are listed; those of a larger clique are sums of two listed places
@@ -73,7 +73,7 @@ def shift_tables(blocks: Integers, weights: Floats, shifts: Floats, lows: Floats
                     low[u] = min(low[u], row[u])
 
 
-@borrowing
+@fused
 def _locate(clique: Integers, scope: Integers, packed: np.bool_, step: int, work: Work) -> tuple[int, int, int]:
     """Entry (o, i) of the clique is at `places[1, o] + places[0, i]` of an array over `scope`.
 
@@ -110,7 +110,7 @@ def _locate(clique: Integers, scope: Integers, packed: np.bool_, step: int, work
     return (inner, count, stride) if level else (count, 1, stride)
 
 
-@borrowing
+@fused
 def _absorb(mode: int, table: Floats, source: Floats, places: Integers, inner: int, outer: int) -> None:
     for o in range(outer):
         row, part = table[o * inner :], source[places[1, o] :]
@@ -176,7 +176,7 @@ def _to_probabilities(mode: int, belief: Floats) -> None:
         belief[k] /= total
 
 
-@borrowing
+@fused
 def _entries(scope: Integers, nodes: Integers) -> int:
     count = 1
     for node in scope:
@@ -184,7 +184,7 @@ def _entries(scope: Integers, nodes: Integers) -> int:
     return count
 
 
-@borrowing
+@fused
 def _enter(factors: Factors, blocks: Integers, work: Work, clique: Integers, inputs: Integers) -> int:
     """Lay out a clique's table, by the first sparse table with no observed node if there is one. Gives its length."""
     nodes, work.listed[0] = work.nodes, 0
@@ -205,7 +205,7 @@ def _enter(factors: Factors, blocks: Integers, work: Work, clique: Integers, inp
     return _entries(clique, nodes)
 
 
-@borrowing
+@fused
 def _choice(block: Integers, which: Integers, copy: int, factor: int) -> int:
     return which[block[WHICH] + copy * block[COPY_STEP] + (factor - block[FIRST]) * block[ROW_STEP]]
 

@@ -8,11 +8,11 @@ import numpy as np
 
 from fgdsl.arrays import Array, Floats, Integers
 from fgdsl.errors import InferenceError
-from fgdsl.kernels import kernel
 from fgdsl.regions.discrete.form import Impossible
 from fgdsl.regions.discrete.loopy_graph import Graph, Wiring
 from fgdsl.regions.discrete.loopy_logs import Logs
 from fgdsl.regions.discrete.loopy_weights import Weights
+from fgdsl.regions.discrete.semiring import borrowing
 
 TIE = 1e-9  # between log max-marginals
 MOST_WORK = 1e12  # operations on single bits, in an elimination
@@ -60,7 +60,7 @@ def _nearby_codeword(wiring: Wiring, odd: Array, log_odds: Floats) -> Integers |
     return bits
 
 
-@kernel
+@borrowing
 def _eliminate(matrix: Array, violated: Integers, pivots: Integers, columns: int) -> bool:
     """Gauss-Jordan elimination, column by column, until every violated row has a pivot."""
     for column in range(columns + 1):

@@ -13,8 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from fgdsl.arrays import MEMORY_LIMIT, Integers, Mask
-from fgdsl.kernels import kernel
 from fgdsl.regions.discrete.form import Form, Scope
+from fgdsl.regions.discrete.semiring import borrowing
 
 EXTRA_NODES = 2  # that a factor may gain by merging
 GROWTH = 4  # of its table, at most
@@ -139,7 +139,7 @@ def _merge(starts: Integers, nodes: Integers, sizes: Integers) -> tuple[Integers
     return numbers[hosts], founders, _starts(arities[founders]), spans[spans >= 0], entries[founders]
 
 
-@kernel
+@borrowing
 def _find_hosts(
     starts: Integers,
     nodes: Integers,
@@ -210,7 +210,7 @@ def _breadth_first(starts: Integers, nodes: Integers, node_starts: Integers, fac
     return order, isolated + _visit(starts, nodes, node_starts, factors, order, seen, unvisited)
 
 
-@kernel
+@borrowing
 def _visit(
     starts: Integers,
     nodes: Integers,

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from fgdsl.arrays import Array, Floats, Integers, Mask
-from fgdsl.kernels import kernel
 from fgdsl.regions.discrete.form import Options
 from fgdsl.regions.discrete.loopy_logs import Logs
 from fgdsl.regions.discrete.loopy_odds import Odds
+from fgdsl.regions.discrete.semiring import borrowing
 
 Messages = Logs | Odds
 
@@ -73,7 +73,7 @@ class _Oscillation:
         return swinging
 
 
-@kernel
+@borrowing
 def _compare(active: Integers, probs: Floats, before: Floats, steps: Floats, tol: float, converged: Mask) -> None:
     """`steps` keeps each copy's last distance moved, and its ratio to the one before: the rate of convergence."""
     for copy in active:
@@ -88,7 +88,7 @@ def _compare(active: Integers, probs: Floats, before: Floats, steps: Floats, tol
         steps[copy, 0], converged[copy] = moved, rising == 0
 
 
-@kernel
+@borrowing
 def _mark_decoded(
     active: Integers, probs: Floats, starts: Integers, nodes: Integers, odd: Array, decoded: Mask
 ) -> None:

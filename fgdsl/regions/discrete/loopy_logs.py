@@ -12,10 +12,11 @@ from typing import NamedTuple
 import numpy as np
 
 from fgdsl.arrays import Array, Floats, Integers
-from fgdsl.kernels import inlined, kernel
+from fgdsl.kernels import inlined
 from fgdsl.regions.discrete.form import Impossible
 from fgdsl.regions.discrete.loopy_graph import Wiring
 from fgdsl.regions.discrete.loopy_weights import Weights
+from fgdsl.regions.discrete.semiring import borrowing
 
 MAX, LOG_SUM, SUM = range(3)  # how a table's entries combine: the first two in logs, the last as plain numbers
 SAFE_SPREAD = 690.0  # of log weights whose products cannot underflow
@@ -116,19 +117,18 @@ class Logs:
 
     def search(self, c: int) -> Integers | None:
         """One configuration of non-zero weight, the best one in a forest; None if the search gives up."""
-        graph, copy = self.graph, _select(self._all, c)
+        graph, zeros = self.graph, self.zeros[c].copy()
         states, marks = np.zeros((2, graph.form.node_count), np.intp)
-        trail = np.empty((len(copy.zeros) + 1, 2), np.intp)
-        work = self.maximise, states, marks, trail, np.empty(graph.form.sizes.max())
-        budget = SEARCH_UPDATES + SEARCH_SWEEPS * len(graph.wiring.nodes)
-        copy = copy._replace(zeros=copy.zeros.copy())
-        outcome = _search(graph.wiring, copy, self._scratch, *graph.neighbours, graph.decision_order, budget, *work)
+        work = states, marks, np.empty((len(zeros) + 1, 2), np.intp), np.empty(graph.form.sizes.max())
+        plan = *graph.neighbours, graph.decision_order, SEARCH_UPDATES + SEARCH_SWEEPS * len(graph.wiring.nodes)
+        outcome = _search(graph.wiring, self._all, c, self._scratch, *plan, self.maximise, *work)
+        self.zeros[c] = zeros
         if outcome == EXHAUSTED:
             raise Impossible(int(self.weights.copies[c]))
         return states if outcome == FOUND else None
 
 
-@kernel
+@borrowing
 def _exponentiate(
     logs: Floats, places: Integers, entries: Integers, plain: Floats, peaks: Floats, spreads: Floats
 ) -> None:
@@ -146,7 +146,7 @@ def _exponentiate(
                 plain[entry] = exp(logs[entry] - peak) if logs[entry] > -inf else 0.0
 
 
-@kernel
+@inlined
 def _select(copies: Copy, c: int) -> Copy:
     evidence, places, logs, plain, peaks, spreads, odd, messages, finite, zeros = copies
     t = c % len(places)
@@ -155,12 +155,12 @@ def _select(copies: Copy, c: int) -> Copy:
     )
 
 
-@kernel
+@borrowing
 def _times(a: float, b: float, ring: int) -> float:
     return a * b if ring == SUM else a + b
 
 
-@kernel
+@borrowing
 def _plus(a: float, b: float, ring: int) -> float:
     if ring == SUM:
         return a + b
@@ -241,21 +241,21 @@ def _check_messages(degree: int, odd: int, scratch: Scratch, maximise: bool) -> 
             evens, odds = _with_bit(evens, odds, flips[bit], unit)
 
 
-@kernel
+@borrowing
 def _with_bit(evens: float, odds: float, flip: float, unit: float) -> tuple[float, float]:
     """The chances of an even and an odd number of flips after one more bit. `odds` and `flip` count in `unit`s."""
     share = 1 / (1 + flip * unit)
     return (evens + odds * flip * unit * unit) * share, (odds + evens * flip) * share
 
 
-@kernel
+@borrowing
 def _oppose(cavity: Floats, fresh: Floats, bit: int, odd: int, log_odds: float) -> None:
     """Set a check's message, given the log odds against the value that the other bits' likelier values imply."""
     implied = odd ^ (cavity[2 * bit + 1] > cavity[2 * bit])
     fresh[2 * bit + implied], fresh[2 * bit + 1 - implied] = 0.0, log_odds
 
 
-@kernel
+@borrowing
 def _propose(wiring: Wiring, copy: Copy, scratch: Scratch, factor: int, maximise: bool) -> float:
     """Fill `scratch` with the factor's cavities, at peak 0, and its new messages. Gives the log scale left out."""
     first, last = wiring.starts[factor], wiring.starts[factor + 1]
@@ -289,7 +289,7 @@ def _propose(wiring: Wiring, copy: Copy, scratch: Scratch, factor: int, maximise
     return scale
 
 
-@kernel
+@borrowing
 def _advance(
     wiring: Wiring,
     copies: Copy,
@@ -358,7 +358,7 @@ def _refresh(wiring: Wiring, copy: Copy, probs: Floats) -> tuple[float, int]:
     return scale, -1
 
 
-@kernel
+@borrowing
 def _factor_terms(wiring: Wiring, copies: Copy, scratch: Scratch, maximise: bool, totals: Floats) -> None:
     """Σ log Z(factor), each from the factor's first cavity and new message."""
     cavity, fresh = scratch.cavity, scratch.fresh
@@ -377,10 +377,11 @@ def _factor_terms(wiring: Wiring, copies: Copy, scratch: Scratch, maximise: bool
         totals[c] = total
 
 
-@kernel
+@borrowing
 def _search(
     wiring: Wiring,
-    copy: Copy,
+    copies: Copy,
+    c: int,
     scratch: Scratch,
     node_starts: Integers,
     factors: Integers,
@@ -396,6 +397,7 @@ def _search(
 
     A state is ruled out by adding to `copy.zeros`. `trail` lists these as (node, state), for following up and undoing.
     """
+    copy = _select(copies, c)
     offsets, zeros = wiring.offsets, copy.zeros
     depth = done = length = 0
     while depth < len(order) or done < length:

@@ -12,10 +12,10 @@ from typing import NamedTuple
 import numpy as np
 
 from fgdsl.arrays import Array, Floats, Integers, Mask
-from fgdsl.kernels import kernel
 from fgdsl.regions.discrete.loopy_graph import Graph
 from fgdsl.regions.discrete.loopy_logs import WARM_FLOOR, Logs
 from fgdsl.regions.discrete.loopy_weights import Weights
+from fgdsl.regions.discrete.semiring import borrowing
 
 WIDEST_CHECK = 256  # a check's unscaled sums reach 2^degree
 LAYER_EDGES = 768  # so that a layer's working arrays stay in the first cache
@@ -122,7 +122,7 @@ def _as_logs(odds: Floats) -> Floats:
     return np.minimum(np.stack([-log_odds, log_odds], axis=-1), 0.0).reshape(len(odds), -1)
 
 
-@kernel
+@borrowing
 def _levels(starts: Integers, nodes: Integers, pairs: int, levels: Integers, latest: Integers, taken: Integers) -> None:
     """Pairs that share a node keep their order. Checks take the first colour that is free at all their nodes.
 
@@ -144,7 +144,7 @@ def _levels(starts: Integers, nodes: Integers, pairs: int, levels: Integers, lat
         levels[factor] = level if factor < pairs else pairs + (colour if coloured else COLOURS + level)
 
 
-@kernel
+@borrowing
 def _arrange(starts: Integers, factors: Integers, bounds: Integers, layers: Array, edges: Integers) -> int:
     """Cut each stretch of `factors` between `bounds` into layers."""
     count = edge = 0
@@ -163,12 +163,12 @@ def _arrange(starts: Integers, factors: Integers, bounds: Integers, layers: Arra
     return count
 
 
-@kernel
+@borrowing
 def _plus(a: float, b: float, maximise: bool) -> float:
     return b if maximise and b > a else a if maximise else a + b
 
 
-@kernel
+@borrowing
 def _cavity(belief: float, message: float) -> tuple[float, float]:
     """The weights of states 0 and 1, of which the larger is 1."""
     likely = belief > message
@@ -176,7 +176,7 @@ def _cavity(belief: float, message: float) -> tuple[float, float]:
     return ratio if likely else 1.0, 1.0 if likely else ratio
 
 
-@kernel
+@borrowing
 def _sweep(
     layers: Layers,
     active: Integers,
@@ -217,7 +217,7 @@ def _sweep(
                 beliefs[nodes[first + k]] = gathered[k]
 
 
-@kernel
+@borrowing
 def _pair_gains(
     table: Floats, pair: int, width: int, beliefs: Floats, messages: Floats, first: int, gains: Floats, maximise: bool
 ) -> None:
@@ -231,13 +231,13 @@ def _pair_gains(
         gains[right] = _plus(t01 * left0, t11 * left1, maximise) / (_plus(left0, t10 * left1, maximise) * right0)
 
 
-@kernel
+@borrowing
 def _join(even: float, odd: float, zero: float, one: float, maximise: bool) -> tuple[float, float]:
     """The weights of an even and an odd xor of two parts. Nothing cancels, however saturated."""
     return _plus(even * zero, odd * one, maximise), _plus(odd * zero, even * one, maximise)
 
 
-@kernel
+@borrowing
 def _prefixes(
     target: Floats,
     check: int,
@@ -257,7 +257,7 @@ def _prefixes(
             evens[k + width], odds[k + width] = _join(evens[k], odds[k], zero[k], one[k], maximise)
 
 
-@kernel
+@borrowing
 def _check_gains(
     degree: int,
     width: int,
@@ -283,7 +283,7 @@ def _check_gains(
             zero[last + k], one[last + k] = _join(even, odd, zero[edge], one[edge], maximise)
 
 
-@kernel
+@borrowing
 def _damp(gains: Floats, size: int, step: float) -> None:
     """Go only `step` of the way in logs. Halving it is a square root, which vectorises."""
     while step <= 0.5:
@@ -295,7 +295,7 @@ def _damp(gains: Floats, size: int, step: float) -> None:
             gains[k] **= step
 
 
-@kernel
+@borrowing
 def _publish(active: Integers, beliefs: Floats, observed: Mask, probs: Floats, escaped: Mask) -> None:
     for copy in active:
         wild = 0
@@ -307,7 +307,7 @@ def _publish(active: Integers, beliefs: Floats, observed: Mask, probs: Floats, e
         escaped[copy] |= wild > 0
 
 
-@kernel
+@borrowing
 def _bethe(
     layers: Layers,
     degrees: Integers,
@@ -356,7 +356,7 @@ def _bethe(
         totals[copy] = total + log(product)
 
 
-@kernel
+@borrowing
 def _accumulate(total: float, product: float, term: float) -> tuple[float, float]:
     """Add log(term) to total + log(product), rarely taking a log."""
     if 1e-200 < product * term < 1e200:

@@ -10,9 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from fgdsl.arrays import Array, Floats, Integers
-from fgdsl.kernels import inlined, kernel
+from fgdsl.kernels import inlined
 from fgdsl.regions.discrete.form import Block
 from fgdsl.regions.discrete.loopy_graph import Graph, Members, Wiring
+from fgdsl.regions.discrete.semiring import borrowing
 
 
 class Pool(NamedTuple):
@@ -111,7 +112,7 @@ def for_kernels(block: Block) -> Block:
     return Block((nodes,), np.require(block.log_weights, np.float64, ["C", "W"]), which)
 
 
-@kernel
+@borrowing
 def _add_evidence(
     evidence: Floats, copies: Integers, offsets: Integers, nodes: Integers, log_weights: Floats, which: Integers
 ) -> None:
@@ -140,7 +141,7 @@ def _locate(wiring: Wiring, members: Members, member: int, index: Integers) -> N
         size *= states
 
 
-@kernel
+@borrowing
 def _add_members(wiring: Wiring, members: Members, chosen: Integers, parts: Pool, sums: Pool, index: Integers) -> None:
     for member in chosen:
         host = members.hosts[member]
@@ -151,7 +152,7 @@ def _add_members(wiring: Wiring, members: Members, chosen: Integers, parts: Pool
                 sums.logs[target + entry] += parts.logs[source + index[entry]]
 
 
-@kernel
+@borrowing
 def _member_beliefs(
     wiring: Wiring,
     members: Members,
@@ -190,7 +191,7 @@ def _member_beliefs(
                 beliefs[copy, row, index[entry]] = np.logaddexp(beliefs[copy, row, index[entry]], joint[entry])
 
 
-@kernel
+@borrowing
 def _weigh(wiring: Wiring, logs: Floats, places: Integers, odd: Array, states: Integers) -> float:
     total = 0.0
     for factor in range(len(wiring.starts) - 1):

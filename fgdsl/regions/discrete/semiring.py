@@ -21,3 +21,10 @@ def borrowing(function: Callable[..., Any]) -> Any:
     compiled = kernel(function)
     getattr(compiled, "targetoptions", {})["_nrt"] = False
     return compiled
+
+
+def fused(function: Callable[..., Any]) -> Any:
+    """A borrowing kernel whose machine code is merged into its callers'."""
+    compiled = borrowing(function)
+    getattr(compiled, "targetoptions", {})["forceinline"] = True
+    return compiled

@@ -40,6 +40,7 @@ from fgdsl.regions.gaussian.chain_vectors import (
     clear,
     load,
     padded,
+    part,
     pointer,
     repeat,
     store,
@@ -162,7 +163,7 @@ def _run(
     tally.log_normaliser += means[TILT_SLOT]
 
 
-@kernel
+@part
 def _form_row(
     front: Front,
     weights: Pointer,
@@ -197,7 +198,7 @@ def _form_row(
     return mean, size
 
 
-@kernel
+@part
 def _admit(front: Front, sources: int, flat: bool, expires: Pointer, slot_count: int, now: int) -> None:
     """After a definition: add its sources, and let go of the elements that have had their last use."""
     tally = front.tally
@@ -214,7 +215,7 @@ def _admit(front: Front, sources: int, flat: bool, expires: Pointer, slot_count:
         compress(front)
 
 
-@kernel
+@part
 def _observe(front: Front, mean: float, noise: float, size: float) -> None:
     """The row plus noise is zero."""
     tally = front.tally
@@ -240,7 +241,7 @@ def _observe(front: Front, mean: float, noise: float, size: float) -> None:
         front.signs[pivot] = sign if spread > 0 else -sign
 
 
-@kernel
+@part
 def _weigh(front: Front, mean: float, precision: float, weighted_mean: float, result: int) -> None:
     """Multiply by a site on the row."""
     tally = front.tally

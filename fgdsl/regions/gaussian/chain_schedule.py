@@ -9,7 +9,7 @@ import numpy as np
 from fgdsl.arrays import Array, Floats
 from fgdsl.kernels import kernel
 from fgdsl.regions.gaussian.chain_batches import ASK, FLAT, SITE, Batch, Unsuitable
-from fgdsl.regions.gaussian.chain_vectors import Pointer, ahead, pointer
+from fgdsl.regions.gaussian.chain_vectors import Pointer, ahead, part, pointer
 
 ZERO_SLOT, TILT_SLOT, FIRST_SLOT = range(3)
 
@@ -223,7 +223,7 @@ def _allot(
     return total, width, float(load), float(squared_load)
 
 
-@kernel
+@part
 def _hold(
     element: int, now: int, slot: Pointer, last_use: Pointer, spare: Pointer, total: int, held: int
 ) -> tuple[int, int]:

@@ -22,6 +22,7 @@ from fgdsl.regions.gaussian.chain_vectors import (
     dot,
     load,
     padded,
+    part,
     pointer,
     repeat,
     store,
@@ -105,7 +106,7 @@ def _run(
         end -= length + FOOTER
 
 
-@kernel
+@part
 def _combine(weights: Pointer, matrix: Pointer, stride: int, count: int, into: Pointer) -> None:
     """into = weights @ matrix."""
     for k in range(0, count, LANES):
@@ -116,7 +117,7 @@ def _combine(weights: Pointer, matrix: Pointer, stride: int, count: int, into: P
         store(into, k, even + odd)
 
 
-@kernel
+@part
 def _turn_back(posterior: _Posterior, count: int, normal: Pointer, footer: Pointer) -> None:
     pivot, factor, shift, scale, sign = int(footer[0]), footer[1], footer[2], footer[3], footer[4]
     unit, mean, step = ahead(posterior.units, -pivot), posterior.mean, posterior.step
@@ -139,7 +140,7 @@ def _turn_back(posterior: _Posterior, count: int, normal: Pointer, footer: Point
         _reflect(posterior, count, normal, matrix)
 
 
-@kernel
+@part
 def _rescale(posterior: _Posterior, count: int, matrix: Pointer) -> None:
     for k in range(0, count, LANES):
         scales = load(posterior.scales, k)
@@ -148,7 +149,7 @@ def _rescale(posterior: _Posterior, count: int, matrix: Pointer) -> None:
             store(matrix, place, load(matrix, place) * scales * posterior.scales[n])
 
 
-@kernel
+@part
 def _reflect(posterior: _Posterior, count: int, normal: Pointer, matrix: Pointer) -> None:
     """matrix = T matrix Tᵀ, where T = I − step normalᵀ."""
     step, product = posterior.step, posterior.product
@@ -163,7 +164,7 @@ def _reflect(posterior: _Posterior, count: int, normal: Pointer, matrix: Pointer
             store(matrix, place, load(matrix, place) - step[n] * products - product[n] * steps)
 
 
-@kernel
+@part
 def _restore(posterior: _Posterior, count: int, body: Pointer, kept: int) -> None:
     """Bring back the dropped sources, whose posterior is their prior."""
     stride, spare, places = posterior.stride, posterior.spare, ahead(body, padded(count))
@@ -185,7 +186,7 @@ def _restore(posterior: _Posterior, count: int, body: Pointer, kept: int) -> Non
                 row[int(places[k])] = spare[n * stride + k]
 
 
-@kernel
+@part
 def _forget(posterior: _Posterior, count: int) -> None:
     """Forget all that came later."""
     clear(posterior.mean, count)
@@ -195,7 +196,7 @@ def _forget(posterior: _Posterior, count: int) -> None:
         posterior.covariance[n * posterior.stride + n] = posterior.signs[n] if posterior.signs[n] else UNBOUNDED
 
 
-@kernel
+@part
 def _cavity(posterior: _Posterior, pivot: int, loading: float, body: Pointer) -> tuple[float, float]:
     """The prediction before the site, times what came after it. `left` is the share of variance the site left."""
     left, left_mean, precision, weighted_mean = body[0], body[1], body[2], body[3]
@@ -210,7 +211,7 @@ def _cavity(posterior: _Posterior, pivot: int, loading: float, body: Pointer) ->
     return (left_mean + loading * posterior.mean[pivot] + weighted_mean * explained) / divisor, variance / divisor
 
 
-@kernel
+@part
 def _marginal(
     posterior: _Posterior,
     count: int,

@@ -12,9 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fgdsl.kernels import kernel
 from fgdsl.regions.gaussian.chain_schedule import TILT_SLOT
-from fgdsl.regions.gaussian.chain_vectors import LANES, Pointer, ahead, dot, load, padded, repeat, store, total
+from fgdsl.regions.gaussian.chain_vectors import LANES, Pointer, ahead, dot, load, padded, part, repeat, store, total
 
 # Each record on the tape ends with its kind and the number of sources.
 TURNED, KEPT, SHIFTED, SITED, ASKED, CUT = range(6)
@@ -49,12 +48,12 @@ class Front(NamedTuple):
     tape: Pointer
 
 
-@kernel
+@part
 def loadings_of(front: Front, slot: int) -> Pointer:
     return ahead(front.loadings, slot * front.stride)
 
 
-@kernel
+@part
 def write(front: Front, kind: int, length: int) -> Pointer:
     """Close a record whose body of `length` numbers is on the tape. Gives the footer, for six numbers of its own."""
     footer = ahead(front.tape, front.tally.written + length)
@@ -63,13 +62,13 @@ def write(front: Front, kind: int, length: int) -> Pointer:
     return footer
 
 
-@kernel
+@part
 def is_delicate(front: Front) -> bool:
     """Whether a loading that rounding has left in place of a zero would change the answer."""
     return front.tally.noiseless + front.tally.flats > 0
 
 
-@kernel
+@part
 def sizes(front: Front, row: Pointer) -> tuple[float, float]:
     """The sums of squares of a row's loadings on proper sources, and on flat ones."""
     proper, flat = repeat(0.0), repeat(0.0)
@@ -79,7 +78,7 @@ def sizes(front: Front, row: Pointer) -> tuple[float, float]:
     return total(proper), total(flat)
 
 
-@kernel
+@part
 def drop_rounding(front: Front, row: Pointer, proper_size: float, flat_size: float) -> None:
     """Clear either part of a row if it has cancelled, given the sizes of what the row was formed from."""
     proper, flat = sizes(front, row)
@@ -91,7 +90,7 @@ def drop_rounding(front: Front, row: Pointer, proper_size: float, flat_size: flo
                 row[k] = 0.0
 
 
-@kernel
+@part
 def aim(front: Front) -> tuple[int, float, float]:
     """Prepare the change of variables that makes `front.row` a multiple of one source, its largest.
 
@@ -135,7 +134,7 @@ def aim(front: Front) -> tuple[int, float, float]:
     return pivot, multiple, factor
 
 
-@kernel
+@part
 def turn(front: Front, first: int, pivot: int, factor: float, shift: float, scale: float, explained: float) -> None:
     """Make the prepared change in the held rows from `first` on, then put shift + scale · source for the pivot.
 
@@ -165,7 +164,7 @@ def turn(front: Front, first: int, pivot: int, factor: float, shift: float, scal
     footer[0], footer[1], footer[2], footer[3], footer[4], footer[5] = pivot, factor, shift, scale, sign, explained
 
 
-@kernel
+@part
 def absorb_tilt(front: Front) -> None:
     """Shift the proper sources by the part of the waiting factor exp(row) that falls on them."""
     tilt, shift, count = loadings_of(front, TILT_SLOT), ahead(front.tape, front.tally.written), front.tally.sources
@@ -181,7 +180,7 @@ def absorb_tilt(front: Front) -> None:
     write(front, SHIFTED, padded(count))
 
 
-@kernel
+@part
 def compress(front: Front) -> None:
     """Gather the held rows on one source each. Nothing to come depends on the other sources, which are dropped."""
     count, kept = front.tally.sources, 0
@@ -208,7 +207,7 @@ def compress(front: Front) -> None:
     _keep(front, kept)
 
 
-@kernel
+@part
 def _keep(front: Front, kept: int) -> None:
     count, room = front.tally.sources, padded(front.tally.sources)
     body = ahead(front.tape, front.tally.written)

@@ -21,6 +21,9 @@ Pointer = Any  # indexes like an array, with no length and no reference count
 LANES = 4
 _VECTOR = ir.VectorType(ir.DoubleType(), LANES)
 
+# A part of a kernel. It is compiled into its callers and, having no entry from Python, compiles quickly.
+part = register_jitable(forceinline=True, error_model="numpy", fastmath={"contract"})
+
 
 class _Lanes(types.Type):
     """`LANES` floats in one register. They add, subtract and multiply, with each other and with floats."""
@@ -28,6 +31,11 @@ class _Lanes(types.Type):
 
 _LANES = _Lanes("lanes")
 register_model(_Lanes)(lambda manager, kind: models.PrimitiveModel(manager, kind, _VECTOR))
+
+
+def _element(builder: Any, start: Any, index: Any) -> Any:
+    builder.function.attributes.add("optsize")  # unrolling short loops only slows them, and their compilation
+    return builder.gep(start, [index])
 
 
 @intrinsic
@@ -39,11 +47,11 @@ def pointer(_: Any, array: Any) -> Any:
 @intrinsic
 def ahead(_: Any, start: Any, count: Any) -> Any:
     """`start[count:]`."""
-    return start(start, types.intp), lambda _, builder, __, args: builder.gep(args[0], [args[1]])
+    return start(start, types.intp), lambda _, builder, __, args: _element(builder, *args)
 
 
 def _lanes_at(builder: Any, start: Any, index: Any) -> Any:
-    return builder.bitcast(builder.gep(start, [index]), _VECTOR.as_pointer())
+    return builder.bitcast(_element(builder, start, index), _VECTOR.as_pointer())
 
 
 @intrinsic
@@ -105,12 +113,12 @@ _define(operator.sub, "fsub")
 _define(operator.mul, "fmul")
 
 
-@register_jitable
+@part
 def padded(count: int) -> int:
     return (count + LANES - 1) & -LANES
 
 
-@register_jitable
+@part
 def dot(left: Pointer, right: Pointer, count: int) -> float:
     sums, k = load(left, 0) * load(right, 0), LANES
     while k < count:
@@ -118,7 +126,7 @@ def dot(left: Pointer, right: Pointer, count: int) -> float:
     return total(sums)
 
 
-@register_jitable
+@part
 def clear(vector: Pointer, count: int) -> None:
     for k in range(0, count, LANES):
         store(vector, k, repeat(0.0))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
 
@@ -60,7 +60,7 @@ class DenseSolver:
         """Whether there are many rows, and revising the belief costs less than a block of them."""
         rows = sum(design.size for design in self.designs.values())
         flops = sum(design.cost for design in self.designs.values())
-        return rows >= BLOCK_ROWS // 2 and flops * min(1, BLOCK_ROWS / rows) >= 16.0 * self.form.size**3
+        return rows >= BLOCK_ROWS // 2 and flops * min(1, 2 * BLOCK_ROWS / rows) >= 16.0 * self.form.size**3
 
     def sampled(self, ports: Iterable[Port], stride: int) -> DenseSolver:
         """The solver for one row in `stride` of these ports."""
@@ -121,11 +121,13 @@ def _pieces(sited: Sited) -> Iterator[tuple[Block, Site]]:
             yield design.block(rows), Site(precision[rows], weighted_mean[rows])
 
 
-def _divided(marginal: Moments, site: Site) -> tuple[Moments, Floats]:
-    """The cavities, and the share of the marginal's precision that each has."""
-    share = 1 - site.precision * marginal.var
-    with np.errstate(divide="ignore", invalid="ignore"):
-        return Moments((marginal.mean - marginal.var * site.weighted_mean) / share, marginal.var / share), share
+def _divided(marginal: Moments, site: Site) -> tuple[Moments, Integers | None]:
+    """The cavities, and the rows whose site dominates them, if there are any."""
+    share, dominated = 1 - site.precision * marginal.var, None
+    if len(share) and share[share.argmin()] < DOMINATED:
+        dominated = np.flatnonzero(np.abs(share) < DOMINATED)
+        share[share == 0] = NO_SHARE
+    return Moments((marginal.mean - marginal.var * site.weighted_mean) / share, marginal.var / share), dominated
 
 
 class DenseBelief:
@@ -145,8 +147,8 @@ class DenseBelief:
         marginal = self._moments(self.solver.designs[port])
         if port not in self.sites:
             return marginal
-        cavity, share = _divided(marginal, self.sites[port])
-        if share.min(initial=1.0) < DOMINATED and len(rows := np.flatnonzero(np.abs(share) < DOMINATED)):
+        cavity, rows = _divided(marginal, self.sites[port])
+        if rows is not None and len(rows):
             cavity.mean[rows], cavity.var[rows] = self._left_out(port, rows)
         return cavity
 
@@ -154,8 +156,9 @@ class DenseBelief:
         if 0 < design.size <= BLOCK_ROWS:
             return self.joint.moments(design.block(slice(0, BLOCK_ROWS)))
         mean, var = np.empty((2, design.size))
-        for rows in design.stretches():
-            mean[rows], var[rows] = self.joint.moments(design.block(rows))
+        each = self.joint.all_moments(map(design.block, design.stretches()))
+        for rows, moments in zip(design.stretches(), each, strict=True):
+            mean[rows], var[rows] = moments
         return Moments(mean, var)
 
     def _cov(self, design: Design) -> Floats:
@@ -198,15 +201,23 @@ class Running:
 
     def __init__(self, solver: DenseSolver, start: DenseBelief) -> None:
         self.solver, self.joint = solver, start.joint
+        self._halves: dict[Port, list[Block]] = {}
         self._identity = np.eye(self.joint.rank)
         self._shift, self._change, self._farthest = np.zeros(self.joint.rank), self._identity, 0.0
 
     def cavity(self, port: Port, rows: slice, site: Site) -> Moments:
-        return _divided(self.joint.moments(self.solver.designs[port].block(rows)), site)[0]
+        middle, design = (rows.start + rows.stop) // 2, self.solver.designs[port]
+        self._halves[port] = [design.block(slice(rows.start, middle)), design.block(slice(middle, rows.stop))]
+        marginal = map(np.concatenate, zip(*self.joint.all_moments(self._halves[port]), strict=True))
+        return _divided(Moments(*marginal), site)[0]
 
-    def revise(self, differences: Mapping[Port, tuple[slice, Site]]) -> None:
-        """Raises `Improper`, and is then unchanged."""
-        pieces = [(self.solver.designs[port].block(rows), site) for port, (rows, site) in differences.items()]
+    def revise(self, differences: Sites) -> None:
+        """Multiply the rows last asked for by these sites. Raises `Improper`, and is then unchanged."""
+        pieces = []
+        for port, site in differences.items():
+            middle = len(site.precision) // 2
+            for block, half in zip(self._halves[port], (slice(middle), slice(middle, None)), strict=True):
+                pieces.append((block, Site(site.precision[half], site.weighted_mean[half])))
         self.joint, shift, change = multiply(self.joint, lambda: pieces)
         self._shift, self._change = self._shift + shift @ self._change, change @ self._change
         stretch = 2 * np.abs(self._change - self._identity).max(initial=0)

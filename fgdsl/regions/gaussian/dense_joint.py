@@ -6,17 +6,18 @@ The product factors I + LᵀWL for the root L, so no covariance is ever inverted
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.linalg import blas, lapack
 
 from fgdsl.arrays import Floats
 from fgdsl.regions.gaussian.belief import Improper
-from fgdsl.regions.gaussian.dense_rows import Block, gram
+from fgdsl.regions.gaussian.dense_rows import Block, column_squares, gram
+from fgdsl.regions.gaussian.threads import in_pairs
 from fgdsl.rules.messages import Moments, Site
 
 Pieces = Callable[[], Iterable[tuple[Block, Site]]]  # rows with their sites, which can be gone through again
@@ -53,8 +54,10 @@ class Joint:
             var, apart = block.quadratic(self.cov)
             if (var * TRUSTED_IF_SCATTERED >= apart).all():
                 return Moments(block.at(self.mean), var)
-        loadings = block.loadings(self.root)
-        return Moments(block.at(self.mean), np.einsum("kr,kr->r", loadings, loadings))
+        return Moments(block.at(self.mean), column_squares(block.loadings(self.root)))
+
+    def all_moments(self, blocks: Iterable[Block]) -> Iterator[Moments]:
+        return in_pairs(self.moments, blocks, lambda block: block.is_heavy(self.root))
 
 
 class Product(NamedTuple):
@@ -79,19 +82,19 @@ def multiply(joint: Joint, pieces: Pieces) -> Product:
     equations = _equations(joint, pieces, may_scatter=True)
     if not joint.rank:
         return Product(Joint(joint.mean, joint.root, joint.log_scale + equations.log_weight), np.empty(0), np.eye(0))
-    equations.precision.flat[joint.flat * (joint.rank + 1) :: joint.rank + 1] += 1
+    equations.precision.reshape(-1)[joint.flat * (joint.rank + 1) :: joint.rank + 1] += 1
     change = _inverse_root(equations.precision)
     trusted = change is not None and _is_trusted(change, equations)
     if change is not None and trusted:
         root = _times(change, joint.root) if joint.scales is None else change.T * joint.scales[:, None]
     else:
         change, root = _rebased(joint, pieces, equations)
-    step = change @ equations.pull
-    gain = step @ step
-    mean, shift, log_weight = joint.mean + root @ step, step @ change, equations.log_weight + gain / 2
+    step = change.dot(equations.pull)
+    gain = float(step.dot(step))
+    mean, shift, log_weight = joint.mean + root.dot(step), step.dot(change), equations.log_weight + gain / 2
     if gain > LONG_STEP or not trusted:
         mean, shift, log_weight = _refined(Product(Joint(mean, root), shift, change), joint.flat, pieces)
-    log_volume = np.log(change.diagonal()).sum() + joint.flat * LOG_TWO_PI / 2
+    log_volume = sum(map(math.log, change.diagonal().tolist())) + joint.flat * LOG_TWO_PI / 2
     return Product(Joint(mean, root, float(joint.log_scale + log_weight + log_volume)), shift, change)
 
 
@@ -99,24 +102,31 @@ def _expanded(block: Block, site: Site, x: Floats) -> tuple[float, Floats]:
     """The sites' log weight at x, and their slopes there."""
     centre = block.at(x)
     slope = site.weighted_mean - site.precision * centre
-    return float(centre @ (site.weighted_mean + slope)) / 2, slope
+    return float(centre.dot(site.weighted_mean + slope)) / 2, slope
 
 
 def _equations(joint: Joint, pieces: Pieces, may_scatter: bool) -> _Equations:
     root, size = joint.root, len(joint.mean)
-    log_weight, pull, precision = 0.0, np.zeros(joint.rank), np.zeros((joint.rank, joint.rank))
-    half, gradient = None, np.zeros(size)
-    for block, site in pieces():
-        value, slope = _expanded(block, site, joint.mean)
-        log_weight += value
-        if block.scattered and may_scatter:
-            half = np.zeros((size, size)) if half is None else half
-            block.scatter(site.precision, half)
-            gradient += block.transposed(slope, size)
-        else:
+    half = gradient = None
+
+    def terms(piece: tuple[Block, Site]) -> tuple[float, Any, Any]:
+        nonlocal half, gradient
+        block, site = piece
+        log_weight, slope = _expanded(block, site, joint.mean)
+        if not (block.scattered and may_scatter):
             loadings = block.loadings(root)
-            pull += loadings @ slope
-            precision += gram(loadings, site.precision)
+            return log_weight, loadings.dot(slope), gram(loadings, site.precision)
+        if half is None:
+            half, gradient = np.zeros((size, size)), np.zeros(size)
+        block.scatter(site.precision, half)
+        gradient += block.transposed(slope, size)
+        return log_weight, 0.0, None
+
+    log_weight, pull, precision = 0.0, np.zeros(joint.rank), np.zeros((joint.rank, joint.rank))
+    for value, slope, curvature in in_pairs(terms, pieces(), lambda piece: piece[0].is_heavy(root)):
+        log_weight, pull = log_weight + value, pull + slope
+        if curvature is not None:
+            precision += curvature
     if half is None:
         return _Equations(log_weight, pull, precision, None)
     whole = half + half.T
@@ -143,12 +153,12 @@ def _magnitude(equations: _Equations) -> Floats:
 
 def _inflation(change: Floats, equations: _Equations) -> Floats:
     """By how much the rounding of the precision grows in each variance."""
-    return np.einsum("jk,jk,k->k", change, change, _magnitude(equations))
+    return column_squares(change) * _magnitude(equations)
 
 
 def _is_trusted(change: Floats, equations: _Equations) -> bool:
     limit = TRUSTED_INFLATION if equations.magnitude is None else TRUSTED_IF_SCATTERED
-    return bool(_inflation(change, equations).max() < limit)
+    return max(_inflation(change, equations).tolist()) < limit
 
 
 def _rebased(joint: Joint, pieces: Pieces, original: _Equations) -> tuple[Floats, Floats]:

@@ -11,8 +11,11 @@ import numpy as np
 from fgdsl.arrays import Array, Floats, Integers, Shape
 from fgdsl.regions.gaussian.factors import Form
 from fgdsl.regions.gaussian.linear import Linear
+from fgdsl.regions.gaussian.threads import WIDE
 
 BLOCK_ROWS = 8192
+HEAVY = 1 << 16  # loadings in a block that is worth a thread
+PANEL = 64
 GATHER_FLOPS = 30  # what BLAS gets done while numpy gathers one number of a row
 SCATTER_FLOPS = 200  # and while it reads or adds one number anywhere in a matrix
 CALL_FLOPS = 2e6  # and during the extra calls that scattering takes
@@ -28,14 +31,17 @@ class Block:
     positions: Integers
     offset: Floats
     scattered: bool  # whether to work through the unknowns' own covariance, entry by entry
-    _last: tuple[Floats, Floats] | None = None
+    _at: tuple[Floats, Floats] | None = None  # the last argument and result
+    _loadings: tuple[Floats, Floats] | None = None
+
+    def is_heavy(self, root: Floats) -> bool:
+        return self.shared.shape[1] * root.shape[1] >= HEAVY and len(root) < WIDE and not self.scattered
 
     def at(self, x: Floats) -> Floats:
-        total = x[self.columns] @ self.shared
-        if len(self.values):
-            total += np.einsum("jr,jr->r", self.values, x[self.positions])
-        total += self.offset
-        return total
+        if self._at is None or self._at[0] is not x:
+            total = x[self.columns] @ self.shared + self.offset
+            self._at = x, total + np.einsum("jr,jr->r", self.values, x[self.positions]) if len(self.values) else total
+        return self._at[1]
 
     def transposed(self, weights: Floats, size: int) -> Floats:
         """Σᵣ weights[r]·row r."""
@@ -54,13 +60,13 @@ class Block:
 
     def loadings(self, root: Floats) -> Floats:
         """(rank, rows): how the rows depend on ξ when x = root @ ξ."""
-        if self._last is None or self._last[0] is not root:
-            self._last = root, self._loadings(root)
-        return self._last[1]
+        if self._loadings is None or self._loadings[0] is not root:
+            self._loadings = root, self._projected(root)
+        return self._loadings[1]
 
-    def _loadings(self, root: Floats) -> Floats:
+    def _projected(self, root: Floats) -> Floats:
         if not len(self.values):
-            return root[self.columns].T @ self.shared
+            return root.take(self.columns, 0).T @ self.shared
         if len(self.values) * GATHER_FLOPS > 2 * len(root):
             return root.T @ self.matrix(len(root)).T
         total = root[self.positions[0]]
@@ -182,8 +188,17 @@ def cost_of(linear: Linear, size: int, stride: int = 1) -> tuple[float, bool]:
 def gram(rows: Floats, weights: Floats) -> Floats:
     """Σᵣ weights[r]·rows[:, r] rows[:, r]ᵀ, for weights of any sign."""
     if rows.size < BLOCK_ROWS:
-        return (rows * weights) @ rows.T
-    if weights.min() < 0:
-        return np.einsum("jr,r->jr", rows, weights) @ rows.T
-    scaled = np.einsum("jr,r->jr", rows, np.sqrt(weights))
-    return scaled @ scaled.T  # numpy computes half of it
+        return (rows * weights).dot(rows.T)
+    if weights.min() >= 0:
+        scaled = np.einsum("jr,r->jr", rows, np.sqrt(weights))
+        return scaled.dot(scaled.T)  # numpy computes half of it; unlike @, dot always releases the interpreter
+    weighted, total = np.einsum("jr,r->jr", rows, weights), np.empty((len(rows), len(rows)))
+    for start in range(0, len(rows), PANEL):
+        panel = slice(start, start + PANEL)
+        total[start:, panel] = rows[start:].dot(weighted[panel].T)
+        total[panel, start:] = total[start:, panel].T
+    return total
+
+
+def column_squares(matrix: Floats) -> Floats:
+    return np.vecdot(matrix.T, matrix.T) if matrix.shape[1] < 256 else np.einsum("kr,kr->r", matrix, matrix)

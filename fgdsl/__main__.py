@@ -1,0 +1,7 @@
+"""`python -m fgdsl`"""
+
+import sys
+
+from fgdsl.cli import main
+
+sys.exit(main())

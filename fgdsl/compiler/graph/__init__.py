@@ -1,0 +1,1 @@
+"""From typed statements to a plated Forney graph."""

@@ -1,0 +1,1 @@
+"""From the graph and a query to messages in order."""

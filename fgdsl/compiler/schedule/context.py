@@ -1,0 +1,101 @@
+"""What all parts of the scheduler share: the steps so far, and the code that stands for each name and length."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from fgdsl.compiler.graph.nodes import Node
+from fgdsl.compiler.graph.unknowns import Unknowns
+from fgdsl.compiler.schedule.library import LIBRARY
+from fgdsl.compiler.schedule.printer import Printer, quoted, tupled
+from fgdsl.compiler.schedule.steps import Steps
+from fgdsl.compiler.semantics.expressions import Dim, Expr, Index, apply, number
+from fgdsl.compiler.semantics.model import TypedModel
+from fgdsl.errors import ModelError, OptionError
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a program is to compute."""
+
+    task: str = "infer"
+    query: tuple[str, ...] | None = None  # by default every variable that is not wholly observed
+    factorize: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.task not in ("infer", "filter", "most_probable"):
+            raise OptionError(f'task must be "infer", "filter" or "most_probable", not {self.task!r}')
+
+
+class Context:
+    def __init__(self, model: TypedModel, unknowns: Unknowns, request: Request) -> None:
+        self.model, self.unknowns, self.request = model, unknowns, request
+        self.steps = Steps([*LIBRARY, "infer", "max", "len", "np"])
+        observed = [name for name, variable in model.variables.items() if variable.observed]
+        self.data = {name: self.steps.reserve(name) for name in (*model.inputs, *observed)}
+        self.arrays = {
+            name: self.steps.reserve(f"{name}_unknown" if name in self.data else name)
+            for name in model.variables
+            if name in unknowns.latent
+        }
+        self.u = self.steps.reserve("u")  # the argument of functions of a projection
+        self.evidence: list[str] = []  # its terms
+        self.runs: list[str] = []  # the solutions and loops, which tell what was approximated and what converged
+        self.plans: list[str] = []
+        self.loops: list[str] = []  # the name of each one's block
+        self.notes: list[str] = []  # approximations that are known already
+        self._lengths: dict[Dim, Expr | None] = {}
+
+    def printer(self, node: Node) -> Printer:
+        """Begin the steps of a node."""
+        self.steps.heading = node.source
+        return Printer(self, node.plate)
+
+    def length(self, dim: Dim) -> Expr:
+        dim = dim.root
+        if dim not in self._lengths:
+            self._lengths[dim] = None
+            heading, self.steps.heading = self.steps.heading, "Sizes"
+            self._lengths[dim] = self._measure(dim)
+            self.steps.heading = heading
+        if (length := self._lengths[dim]) is None:
+            raise ModelError(f"the length of {dim.name} is given in terms of itself", dim.span)
+        return length
+
+    def _measure(self, dim: Dim) -> Expr:
+        sizes = [(size, span) for size, span in dim.sizes if size.op != "number" and size != Expr("length", value=dim)]
+        if not sizes and (dim.literal is not None or not dim.from_data):
+            return number(dim.at_least if dim.literal is None else dim.literal)
+        axis, printer = quoted(dim.name), Printer(self)
+        names = [self.steps.reserve(f"n_{dim.name}") for _ in sizes or [None]]
+        if dim.from_data:  # a size may be this very length, spelled another way
+            self._lengths[dim] = Expr("named", value=f"lengths.of({axis})")
+        codes = [f"lengths.fix({axis}, {printer.code(size)}, {quoted(span.excerpt)})" for size, span in sizes]
+        for name, code in zip(names, dict.fromkeys(codes) or [f"lengths.of({axis})"], strict=False):
+            self.steps.define(name, code, first=True)
+        return Expr("named", value=names[0])
+
+    def turns(self, index: Index) -> str:
+        """How many values an index takes."""
+        count = apply("-", self.length(index.dim), apply("+", index.start, index.margin))
+        return Printer(self).code(count if index.is_whole else apply("max", count, number(0)))
+
+    def shape(self, name: str) -> str:
+        return tupled([Printer(self).code(self.length(dim)) for dim in self.model.variables[name].dims])
+
+    def state_count(self, name: str) -> str:
+        states = self.model.variables[name].states
+        assert states
+        return Printer(self).code(self.length(states))
+
+    def time_axis(self, name: str) -> str:
+        """The argument that tells a region along which axis a variable is a chain."""
+        chained = [axis for axis, dim in enumerate(self.model.variables[name].dims) if dim.root.chain]
+        return f", time_axis={chained[0]}" if chained else ""
+
+    def time(self, printer: Printer, rank: int = 0) -> str:
+        """The argument that tells a filter when a factor holds."""
+        chained = [index for index in printer.plate if index.dim.root.chain]
+        if self.request.task != "filter" or not chained:
+            return ""
+        return f", time={printer.aligned(chained[0].expr, rank)}"

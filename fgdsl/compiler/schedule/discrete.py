@@ -1,0 +1,186 @@
+"""The steps for discrete unknowns: node rules for a variable that peels away, and a region for the rest."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from fgdsl.compiler.graph.nodes import Node, Site, Table
+from fgdsl.compiler.schedule.context import Context
+from fgdsl.compiler.schedule.printer import Printer, quoted, tupled
+from fgdsl.compiler.semantics.expressions import Expr
+
+
+def is_whole(node: Node, port: Expr) -> bool:
+    """Whether a port meets each element of its variable once, in order."""
+    return all(index.is_whole for index in node.plate) and port.positions == tuple(index.expr for index in node.plate)
+
+
+def log_table(printer: Printer, node: Table) -> str:
+    code = printer.code(node.log_weight)
+    checked_already = node.source.kind in ("Bernoulli", "Categorical", "Flip", "=", "constrain")
+    return code if checked_already else f"checks.defined({code}, {quoted(node.source.text)})"
+
+
+def add_constant(context: Context, node: Table) -> None:
+    """A factor with nothing unknown adds only to the evidence."""
+    code = f"equality.log_weight({log_table(context.printer(node), node)}, {quoted(node.label)})"
+    context.evidence.append(context.steps.new(f"{node.name}_log_weight", code))
+
+
+class Leaf:
+    """A variable whose factors each read one of its elements and no other discrete unknown."""
+
+    def __init__(self, context: Context, name: str) -> None:
+        self.context, self.steps, self.name = context, context.steps, name
+        self.messages: list[str] = []
+        self.labels: list[str] = []
+        self.product, self.probabilities = (self.steps.reserve(f"{name}_{part}") for part in ("back", "probs"))
+        self.forward: str | None = None  # the message from its site, once the loop has ended
+
+    def states(self, printer: Printer, ports: Sequence[Expr], varying: bool = True) -> Printer:
+        code = f"np.arange({self.context.state_count(self.name)})" + f"[:{', None' * printer.rank}]" * bool(printer.rank)
+        return printer.binding({ports[0]: self.steps.add(f"{self.name}_states", code)})
+
+    def add_table(self, node: Table) -> None:
+        printer, (port,) = self.context.printer(node), node.ports
+        code = log_table(self.states(printer, node.ports), node)
+        if not is_whole(node, port):
+            key = tupled(printer.key(port.positions, plain=True))
+            code = f"equality.collect({code}, {tupled(printer.shape)}, {self.context.shape(self.name)}, {key})"
+        self.messages.append(self.steps.new(f"{self.name}_from_{node.name}", code))
+        self.labels.append(node.label)
+
+    def cavity(self, node: Site, printer: Printer, forward: str) -> str:
+        return self.product
+
+    def joint(self, printer: Printer, ports: Sequence[Expr]) -> str:
+        key = printer.key(ports[0].positions, plain=True)
+        return f"equality.gather({self.probabilities}, {tupled(printer.shape)}, {tupled(key)})"
+
+    def marginal(self, name: str) -> str:
+        return self.probabilities
+
+    def close(self) -> None:
+        context, steps = self.context, self.steps
+        steps.heading = f"Where the messages to {self.name} meet"
+        arguments = [context.state_count(self.name), context.shape(self.name), *self.messages]
+        steps.define(self.product, f"equality.product({', '.join(arguments)})")
+        steps.heading = "Results"
+        total = f"{self.product} + {self.forward}" if self.forward else self.product
+        normaliser = steps.reserve(f"{self.name}_log_weight")
+        names = f"{quoted(self.name)}, {quoted(', '.join(dict.fromkeys(self.labels)))}"
+        steps.define((self.probabilities, normaliser), f"equality.normalise({total}, {names})")
+        context.evidence += [] if self.forward else [normaliser]  # with a site, the loop counts it
+
+
+class DiscreteRegion:
+    """Collects tables, sites and queries, and then closes them into a plan."""
+
+    def __init__(self, context: Context, variables: list[str], trimmed: dict[str, Node]) -> None:
+        self.context, self.steps, self.variables = context, context.steps, variables
+        self.parts: list[str] = []
+        self.sites: dict[str, str] = {}  # each with the message that it is given
+        self.belief = self.steps.reserve("states_belief")
+        for name in variables:
+            self.steps.heading = "Unknowns"
+            array, states = context.arrays[name], f"np.arange({context.state_count(name)})"
+            self.steps.define(array, f"discrete.variable({quoted(name)}, {context.shape(name)}, {states}{context.time_axis(name)})")
+            self.parts.append(array)
+            if context.model.variables[name].observed:
+                self.steps.heading = "Observations"
+                self._add(f"{name}_seen", f"discrete.clamp({array}, {context.data[name]}, label={quoted(name)})")
+            elif name in trimmed:
+                printer, target = context.printer(trimmed[name]), defined_elements(context, name)
+                key = f"np.s_[{', '.join(printer.key(target.positions))}]"
+                self._add(f"{name}_unused", f"discrete.clamp({array}, definitions.outside({array}.shape, {key}))")
+
+    def _add(self, hint: str, code: str) -> str:
+        self.parts.append(self.steps.new(hint, code))
+        return self.parts[-1]
+
+    def _ports(self, printer: Printer, ports: Sequence[Expr]) -> str:
+        def elements(port: Expr) -> str:
+            if port.op in ("total", "parity"):
+                operands = [printer.code(port.args[0]), *map(printer.truth, port.args[1:])]
+                return self.steps.add(port.op, f"discrete.{port.op}({', '.join(operands)})")
+            code = printer.code(port)
+            return f"tables.together({code}, {port.rank})" if port.shape else code
+
+        return ", ".join(map(elements, ports))
+
+    def states(self, printer: Printer, ports: Sequence[Expr], varying: bool = True) -> Printer:
+        """A printer for which each port stands for all its states, along an axis of its own."""
+        plate = tupled(printer.shape if varying else ["1"] * printer.rank)
+        return self._bind(printer, ports, f"tables.states({self._ports(printer, ports)}, plate={plate})")
+
+    def _bind(self, printer: Printer, ports: Sequence[Expr], code: str) -> Printer:
+        hints = [f"{port.variable or port.op}_states" for port in ports]
+        names = self.steps.add_many(hints, code + "[0]" * (len(ports) == 1))
+        return printer.binding(dict(zip(ports, names, strict=True)))
+
+    def add_table(self, node: Table) -> None:
+        printer = self.context.printer(node)
+        ports, keywords = self._ports(printer, node.ports), f"label={quoted(node.label)}{self.context.time(printer)}"
+        keys, shared = self._keys(node)
+        if keys and shared:  # few distinct tables serve the whole plate
+            hints = ["which", *(f"{key.base.value}_distinct" for key in keys)]
+            which, *names = self.steps.add_many(hints, f"tables.distinct({', '.join(map(printer.code, keys))})")
+            rows = replace(printer, on_rows=True, bound=dict(zip(keys, names, strict=True)))
+            inner = self._bind(rows, node.ports, f"tables.states({ports}, plate={names[0]}.shape)")
+            keywords = f"which={which}, {keywords}"
+        else:
+            inner = self.states(printer, node.ports, varying=not shared)
+        self._add(f"{node.name}_table", f"discrete.table({log_table(inner, node)}, {ports}, {keywords})")
+
+    def _keys(self, node: Table) -> tuple[list[Expr], bool]:
+        """The whole-number data that a table reads, and whether it varies over its plate in no other way."""
+        model = self.context.model
+
+        def is_key(part: Expr) -> bool:
+            if part.shape or not part.indices or not self.context.unknowns.is_known(part):
+                return False
+            if part.variable:
+                return bool(model.variables[part.variable].states) or model.variables[part.variable].values == "count"
+            return part.base.op == "input" and model.inputs[part.base.value].into is not None
+
+        parts = node.log_weight.parts(lambda part: part in node.ports or is_key(part) or part.op == "index")
+        varying = [part for part in dict.fromkeys(parts) if part not in node.ports]
+        return [part for part in varying if part.op != "index"], all(part.op != "index" for part in varying)
+
+    def cavity(self, node: Site, printer: Printer, forward: str) -> str:
+        """The message to a site, which sends `forward`."""
+        keywords = f"label={quoted(node.label)}{self.context.time(printer)}"
+        site = self._add(f"{node.name}_site", f"tables.site({tupled(printer.shape)}, {self._ports(printer, node.ports)}, {keywords})")
+        self.sites[site] = self.steps.new(f"{node.name}_forward", forward)
+        return self.steps.new(f"{node.name}_back", f"{self.belief}.cavity({site})")
+
+    def joint(self, printer: Printer, ports: Sequence[Expr]) -> str:
+        if len(ports) == 1 and ports[0].variable and not ports[0].shape:
+            key = tupled(printer.key(ports[0].positions, plain=True))
+            return f"equality.gather({self.marginal(ports[0].variable)}, {tupled(printer.shape)}, {key})"
+        query = self._add("joint_query", f"discrete.query({self._ports(printer, ports)})")
+        return f"plates.spread({self.belief}.joint({query}), {len(ports)}, {tupled(printer.shape)})"
+
+    def marginal(self, name: str) -> str:
+        return f"{self.belief}.marginal({self.context.arrays[name]})"
+
+    def close(self) -> None:
+        context, steps, request = self.context, self.steps, self.context.request
+        steps.heading = "The discrete region"
+        keywords = {"infer": [], "filter": ['task="filter"'], "most_probable": ['task="max"']}[request.task]
+        keywords += ["factorize=True"] * any(name in request.factorize for name in self.variables)
+        plan = steps.reserve("states_plan")
+        steps.define(plan, f"discrete.plan({', '.join(self.parts + keywords)})", after=("options",))
+        given = ", ".join(f"{site}: {message}" for site, message in self.sites.items())
+        steps.define(self.belief, f"{plan}.solve(options{f', {{{given}}}' * bool(given)})")
+        context.plans.append(plan)
+        context.runs.append(self.belief)
+        context.evidence.append(f"{self.belief}.{'log_joint' if request.task == 'most_probable' else 'log_evidence'}")
+        if self.sites:
+            context.notes.append(f"Real and discrete unknowns ({', '.join(self.variables)}) are treated as independent.")
+
+
+def defined_elements(context: Context, name: str) -> Expr:
+    """The target of a variable's only definition."""
+    return next(relation.target for relation in context.unknowns.relations if relation.name == name and relation.target)

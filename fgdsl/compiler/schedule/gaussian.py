@@ -1,0 +1,78 @@
+"""The steps of a linear-Gaussian region."""
+
+from __future__ import annotations
+
+from fgdsl.compiler.graph.nodes import Gaussian, Potential
+from fgdsl.compiler.schedule.context import Context
+from fgdsl.compiler.schedule.printer import ATOM, Printer, quoted, tupled
+from fgdsl.compiler.semantics.expressions import Expr
+
+
+class GaussianRegion:
+    """Collects factors, ports and queries, and then closes them into a plan."""
+
+    def __init__(self, context: Context, variables: list[str], has_sites: bool) -> None:
+        self.context, self.steps, self.variables = context, context.steps, variables
+        self.parts: list[str] = []
+        self.belief = self.steps.reserve("belief")
+        self.loop, self.block = map(self.steps.reserve, ("loop", "block")) if has_sites else ("", "")
+        self.in_blocks = True  # sites can be revised a few rows at a time
+        self.steps.heading = "Unknowns"
+        for name in variables:
+            variable = context.model.variables[name]
+            flat = ", flat=True" * (variable.declared or variable.observed)
+            code = f"gaussian.variable({quoted(name)}, {context.shape(name)}{flat}{context.time_axis(name)})"
+            self.steps.define(context.arrays[name], code)
+            if variable.observed:
+                self.add(f"{name}_seen", f"gaussian.observe({context.data[name]}, {context.arrays[name]}, normal.NO_NOISE, {quoted(name)})")
+
+    def add(self, hint: str, code: str) -> str:
+        self.parts.append(self.steps.new(hint, code))
+        return self.parts[-1]
+
+    def add_gaussian(self, node: Gaussian) -> None:
+        printer = self.context.printer(node)
+        rank = max(node.value.rank, node.mean.rank)
+        mean, noise = printer.aligned(printer.finite(node.mean), rank), printer.noise(node.noise, rank)
+        if node.defines:
+            self.add(f"{node.name}_given", f"gaussian.define({printer.code(node.value)}, {mean}, {noise})")
+        else:
+            value, time = printer.aligned(printer.finite(node.value), rank), self.context.time(printer, rank)
+            self.add(f"{node.name}_seen", f"gaussian.observe({value}, {mean}, {noise}, {quoted(node.label)}{time})")
+
+    def add_potential(self, node: Potential) -> None:
+        printer = self.context.printer(node)
+        terms = ", ".join(printer.code(printer.finite(part)) for part in (node.precision, node.weighted_mean))
+        self.add("potential", f"gaussian.potential({over_plate(printer, node.projection)}, {terms})")
+
+    def marginal(self, hint: str, projection: str, vector: bool) -> str:
+        query = self.add(f"{hint}_query", f"gaussian.query({projection}{', vector=True' * vector})")
+        return f"{self.belief}.marginal({query})"
+
+    def close(self) -> None:
+        context, steps, request = self.context, self.steps, self.context.request
+        steps.heading = "The Gaussian region"
+        independent = [quoted(name) for name in self.variables if name in request.factorize]
+        keywords = [f"factorize={tupled(independent)}"] * bool(independent) + ["filtering=True"] * (request.task == "filter")
+        plan = steps.reserve("plan")
+        steps.define(plan, f"gaussian.plan({', '.join(self.parts + keywords)})", after=("options",))
+        context.plans.append(plan)
+        if self.loop:
+            steps.define(self.loop, f"ep.Loop({plan}, options{', blocks=False' * (not self.in_blocks)})")
+            steps.define(self.block, self.loop, is_loop=True)
+            context.loops.append(self.block)
+            steps.heading = "Results"
+            steps.define(self.belief, f"{self.loop}.belief", after=(self.block,))
+        else:
+            steps.define(self.belief, f"{plan}.solve(options)")
+        context.runs.append(run := self.loop or self.belief)
+        mode = f"gaussian.log_joint({plan}, {run})"
+        context.evidence.append(mode if request.task == "most_probable" else f"{run}.log_evidence")
+
+
+def over_plate(printer: Printer, projection: Expr) -> str:
+    """An affine expression with an entry for each turn of the plate."""
+    projection = printer.finite(projection)
+    if len(projection.indices) == len(printer.plate):
+        return printer.code(projection)
+    return f"{printer.code(projection, ATOM)}.broadcast({tupled(printer.shape + ['1'] * projection.rank)})"

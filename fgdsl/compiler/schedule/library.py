@@ -1,0 +1,16 @@
+"""The names that generated code may use, and where each comes from."""
+
+LIBRARY = {
+    name: module
+    for module, names in {
+        "fgdsl.errors": "Span",
+        "fgdsl.regions": "discrete gaussian",
+        "fgdsl.rules": "averages equality interval mixture noise normal piecewise plates predict probit quadrature",
+        "fgdsl.rules.distributions": "Bernoulli Beta Binomial Categorical Certain Dirichlet Flip Gamma Laplace Logit "
+        "LogPoisson Normal Poisson Probit StudentT Wishart",
+        "fgdsl.runtime": "checks definitions ep fields results tables",
+        "fgdsl.runtime.axes": "Axis",
+        "fgdsl.runtime.interface": "interface",
+    }.items()
+    for name in names.split()
+}

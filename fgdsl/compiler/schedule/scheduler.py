@@ -1,0 +1,120 @@
+"""Walks the graph, closes its regions, and writes the messages that the query needs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import networkx as nx
+
+from fgdsl.compiler.graph.nodes import Gaussian, Node, Potential, Prediction, Site, Table
+from fgdsl.compiler.schedule import outputs
+from fgdsl.compiler.schedule.context import Context
+from fgdsl.compiler.schedule.discrete import DiscreteRegion, Leaf, add_constant, is_whole
+from fgdsl.compiler.schedule.gaussian import GaussianRegion
+from fgdsl.compiler.schedule.predictions import predict
+from fgdsl.compiler.schedule.sites import SiteSteps
+from fgdsl.compiler.schedule.steps import Schedule
+from fgdsl.errors import ModelError
+
+
+def schedule(context: Context, graph: nx.MultiGraph, trimmed: set[str]) -> Schedule:
+    """`trimmed` names the variables whose one definition skips the ends of an axis."""
+    _check_task(context, graph)
+    for dim in context.model.dims:
+        context.length(dim)
+    answers = outputs.Outputs(context, trimmed)
+    for factors, variables in _components(context, graph):
+        _Component(context, factors, variables, answers).write()
+    return context.steps.schedule(answers.result(), context.data.values())
+
+
+def _check_task(context: Context, graph: nx.MultiGraph) -> None:
+    variables = [context.model.variables[name] for name in context.unknowns.latent]
+    if context.request.task == "filter" and not any(dim.root.chain for v in variables for dim in v.dims):
+        hint = "Use infer, or give the unknown a time axis, as in w[0] ~ ...; w[t] = w[t-1]."
+        raise ModelError("filter needs a chain, and no unknown depends on an earlier step", hint=hint)
+    for _, factor in graph.nodes(data="factor"):
+        if context.request.task == "most_probable" and isinstance(factor, Site):
+            message = "most_probable cannot run yet on real unknowns with a factor that is not Gaussian"
+            raise ModelError(message, factor.source.span, "Use infer, which gives their means.")
+
+
+def _components(context: Context, graph: nx.MultiGraph) -> Iterator[tuple[list[Node], list[str]]]:
+    """The factors and unknowns of each connected part. Parts with no real unknown share one plan."""
+    order = {node: number for number, node in enumerate(graph)}
+    real, plain = [], set()
+    for part in nx.connected_components(graph):
+        if context.unknowns.real.isdisjoint(_variables(graph, part)):
+            plain |= part
+        else:
+            real.append(part)
+    for part in (*real, plain):
+        factors = [graph.nodes[node].get("factor") for node in sorted(part, key=order.__getitem__)]
+        found = _variables(graph, part) - {f.blur.source.name for f in factors if isinstance(f, Site) and f.blur}
+        yield [factor for factor in factors if factor], [name for name in context.arrays if name in found]
+
+
+def _variables(graph: nx.MultiGraph, part: set[str]) -> set[str]:
+    on_edges = {name for _, _, name in graph.edges(part, data="variable")}
+    return on_edges | {graph.nodes[node].get("variable") for node in part}
+
+
+class _Component:
+    def __init__(self, context: Context, factors: list[Node], variables: list[str], answers: outputs.Outputs) -> None:
+        self.context, self.factors, self.answers = context, factors, answers
+        real = [name for name in variables if name in context.unknowns.real]
+        discrete = [name for name in variables if name in context.unknowns.discrete]
+        has_sites = any(isinstance(node, Site) for node in factors)
+        self.gaussian = GaussianRegion(context, real, has_sites) if real else None
+        self.readers: dict[str, list[Node]] = {name: [] for name in discrete}
+        for node in factors:
+            for name in {name for port in node.discrete for name in port.variables if name in self.readers}:
+                self.readers[name].append(node)
+        leaves = {name: Leaf(context, name) for name in discrete if self._peels(name)}
+        rest = [name for name in discrete if name not in leaves]
+        trimmed = {node.name: node for node in factors if node.name in answers.trimmed}
+        region = [DiscreteRegion(context, rest, trimmed)] if rest else []
+        self.owners: dict[str, Leaf | DiscreteRegion] = {**leaves, **{name: region[0] for name in rest}}
+
+    def _peels(self, name: str) -> bool:
+        """Whether node rules alone give a discrete variable its messages."""
+        nodes, task = self.readers[name], self.context.request.task
+        sites = [node for node in nodes if isinstance(node, Site)]
+        if self.context.model.variables[name].observed or name in self.answers.trimmed or len(sites) > 1:
+            return False
+        if task == "most_probable" or (task == "filter" and not all(is_whole(n, n.discrete[0]) for n in nodes)):
+            return False
+        alone = all(len(n.discrete) == 1 and n.discrete[0].variable and not n.discrete[0].shape for n in nodes)
+        return alone and all(is_whole(site, site.ports[0]) for site in sites)
+
+    def _owner(self, node: Node) -> Leaf | DiscreteRegion | None:
+        names: Sequence[str] = [name for port in node.discrete for name in port.variables if name in self.owners]
+        return self.owners[names[0]] if names else None
+
+    def write(self) -> None:
+        context, gaussian, sites = self.context, self.gaussian, []
+        for node in self.factors:
+            owner = self._owner(node)
+            if isinstance(node, Table):
+                owner.add_table(node) if owner else add_constant(context, node)
+            elif gaussian and isinstance(node, Gaussian):
+                gaussian.add_gaussian(node)
+            elif gaussian and isinstance(node, Potential):
+                gaussian.add_potential(node)
+            elif gaussian and isinstance(node, Site):
+                sites.append(SiteSteps(context, node, gaussian, owner))
+        for site in sites:
+            site.write_loop()
+            if site.node.blur and site.node.blur.source.name in context.unknowns.query:
+                context.steps.heading = "Results"
+                self.answers.add_piece(site.node.blur.source.name, "np.s_[...]", site.blurred_marginal())
+        for node in self.factors:
+            if isinstance(node, Prediction) and context.request.task != "most_probable":
+                self.answers.add_prediction(node, *predict(context, node, gaussian, self._owner(node)))
+        for name in gaussian.variables if gaussian else ():
+            assert gaussian
+            self.answers.add_real(name, gaussian)
+        for name, owner in self.owners.items():
+            self.answers.add_discrete(name, owner)
+        for part in (*dict.fromkeys(self.owners.values()), *([gaussian] if gaussian else [])):
+            part.close()

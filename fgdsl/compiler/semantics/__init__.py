@@ -1,0 +1,1 @@
+"""From a syntax tree and the data's signature to typed statements."""

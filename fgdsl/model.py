@@ -1,0 +1,130 @@
+"""A parsed model, and the ways to run it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from fgdsl.compiler.driver import compile_model
+from fgdsl.compiler.schedule.context import Request
+from fgdsl.compiler.semantics.coverage import check_definitions
+from fgdsl.compiler.semantics.names import Names, resolve
+from fgdsl.compiler.semantics.signature import Signature, signature_of
+from fgdsl.compiler.syntax import networks, parser
+from fgdsl.compiler.syntax.tree import Statement
+from fgdsl.errors import ModelError
+from fgdsl.files import bif, uai
+from fgdsl.files.networks import Network
+from fgdsl.files.text import PathLike, read_text
+from fgdsl.program import Program
+from fgdsl.runtime.columns import Data
+from fgdsl.runtime.options import Options
+from fgdsl.runtime.results import Mode, Posterior
+
+CACHED_PROGRAMS = 64
+
+Selection = str | Iterable[str] | None
+
+
+class Model:
+    """Every method takes the data, and these keywords:
+
+    query           the variables to return; by default all that are not wholly observed
+    factorize       variables whose elements are treated as independent, in place of a joint treatment
+    tol             the error at which a loop stops, in posterior standard deviations (1e-6)
+    max_iterations  the most sweeps of a loop (200)
+    damping         the share of an old message that is kept; by default it adapts
+    ep              "auto", "robust" or "plain": how far EP sites may widen a belief
+    """
+
+    def __init__(self, statements: Sequence[Statement]) -> None:
+        with _within_limits():
+            self._names = resolve(statements)
+            check_definitions(self._names, None)
+        self._program: Callable[..., Program] = lru_cache(CACHED_PROGRAMS)(self._compile)
+
+    def infer(self, data: Any = None, *, query: Selection = None, factorize: Selection = None, **options: Any) -> Posterior:
+        """The posterior of each variable, and the evidence."""
+        return self._run("infer", data, query, factorize, options)
+
+    def filter(self, data: Any = None, *, query: Selection = None, factorize: Selection = None, **options: Any) -> Posterior:
+        """A chain's states, each given only the observations up to its own step."""
+        return self._run("filter", data, query, factorize, options)
+
+    def most_probable(self, data: Any = None, *, query: Selection = None, factorize: Selection = None, **options: Any) -> Mode:
+        """The jointly most probable values."""
+        return self._run("most_probable", data, query, factorize, options)
+
+    def compile(
+        self, data: Any = None, *, task: str = "infer", query: Selection = None, factorize: Selection = None, **options: Any
+    ) -> Program:
+        """The program of `infer`, `filter` or `most_probable` for data of this kind. Options become its defaults."""
+        data, settings = Data.of(data), Options().but(options)
+        defaults = tuple((name, _plain(getattr(settings, name))) for name in sorted(options))
+        names = self._names_for(data)
+        request = Request(task, None if query is None else _names(query), _names(factorize))
+        program = self._program(names, signature_of(names, data), request, defaults)
+        program.interface.ignored(data)
+        return program
+
+    def _run(self, task: str, data: Any, query: Selection, factorize: Selection, options: dict[str, Any]) -> Any:
+        data = Data.of(data)
+        return self.compile(data, task=task, query=query, factorize=factorize).run(data, **options)
+
+    def _names_for(self, data: Data) -> Names:
+        return self._names
+
+    @staticmethod
+    def _compile(names: Names, signature: Signature, request: Request, options: tuple[tuple[str, Any], ...]) -> Program:
+        with _within_limits():
+            return Program(compile_model(names, signature, request, dict(options)))
+
+    def __repr__(self) -> str:
+        return "\n".join(statement.text for statement in self._names.statements)
+
+
+class NetworkModel(Model):
+    """A network from a file. Evidence given as columns repeats it over rows."""
+
+    def __init__(self, network: Network) -> None:
+        super().__init__(networks.statements(network, plated=False))
+        self._network = network
+        self._over_rows: Names | None = None
+
+    def _names_for(self, data: Data) -> Names:
+        if not any(data[name].rank for name in data.names if name in self._network.states):
+            return self._names
+        self._over_rows = self._over_rows or resolve(networks.statements(self._network, plated=True))
+        return self._over_rows
+
+
+def parse(text: str, file: str = "<model>") -> Model:
+    """A model from its text. `file` names it in errors."""
+    with _within_limits():
+        return Model(parser.parse(text, file))
+
+
+def load(path: PathLike) -> Model:
+    """A model from a `.fg` file, or a network from a `.bif` or `.uai` file."""
+    text, reader = read_text(path, ModelError), {".bif": bif, ".uai": uai}.get(Path(path).suffix.lower())
+    return NetworkModel(reader.parse(text, str(path))) if reader else parse(text, str(path))
+
+
+def _names(selection: Selection) -> tuple[str, ...]:
+    return (selection,) if isinstance(selection, str) else tuple(map(str, () if selection is None else selection))
+
+
+def _plain(value: Any) -> Any:
+    return value.item() if hasattr(value, "item") else value
+
+
+@contextmanager
+def _within_limits() -> Iterator[None]:
+    try:
+        yield
+    except RecursionError:
+        hint = "Use sum or dot on vectors in place of a long chain of terms."
+        raise ModelError("an expression is nested too deeply", hint=hint) from None

@@ -1,0 +1,284 @@
+"""The distributions of the language. Parameters and values broadcast against each other."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.random import Generator
+from scipy import special
+
+from fgdsl.arrays import Array, Floats, Shape
+from fgdsl.rules import normal, plates
+
+
+class Law:
+    """What tables, sites and predictions ask of a distribution. One that chooses among states needs only a density."""
+
+    def log_density(self, value: Any) -> Floats:
+        raise NotImplementedError
+
+    def moments(self) -> tuple[Any, Any]:
+        """The mean and the variance."""
+        raise NotImplementedError
+
+    def draw(self, rng: Generator, shape: Shape) -> Array:
+        raise NotImplementedError
+
+    def covariance(self) -> Floats | None:
+        """Along the last axis, where that is known."""
+        return None
+
+    def support(self) -> Array:
+        """The values that it can take, where they are few."""
+        raise NotImplementedError
+
+
+@dataclass
+class Certain(Law):
+    value: Any
+
+    def log_density(self, value: Any) -> Floats:
+        return np.log(1.0 * (np.abs(value - self.value) <= 1e-12 * np.abs(value)))
+
+    def moments(self) -> tuple[Any, Any]:
+        return self.value, 0.0
+
+    def draw(self, rng: Generator, shape: Shape) -> Array:
+        return np.broadcast_to(self.value, shape)
+
+    def covariance(self) -> Floats:
+        return np.zeros((1, 1))
+
+    def support(self) -> Array:
+        return np.unique(self.value)
+
+
+@dataclass
+class Normal(Law):
+    mean: Any
+    noise: normal.Noise
+    axes: int = 0  # a value has this many, over which the density is joint
+
+    def log_density(self, value: Any) -> Floats:
+        return normal.log_density(np.asarray(value, dtype=float), self.mean, self.noise, self.axes)
+
+    def moments(self) -> tuple[Any, Any]:
+        spread = self.noise.spread
+        return self.mean, np.diagonal(spread, axis1=-2, axis2=-1) if self.noise.full else spread
+
+    def draw(self, rng: Generator, shape: Shape) -> Array:
+        white, spread = rng.standard_normal(shape), self.noise.spread
+        return self.mean + (np.matvec(normal.root(spread), white) if self.noise.full else np.sqrt(spread) * white)
+
+    def covariance(self) -> Floats:
+        return normal.matrices(self.noise, np.broadcast_shapes(np.shape(self.mean), self.noise.spread.shape[-1:])[-1])
+
+
+@dataclass
+class Bernoulli(Law):
+    p: Any
+
+    def log_density(self, value: Any) -> Floats:
+        return np.where(value, np.log(self.p), np.log1p(np.negative(self.p)))
+
+
+@dataclass
+class Flip(Law):
+    """z, inverted with probability p."""
+
+    z: Any
+    p: Any
+
+    def log_density(self, value: Any) -> Floats:
+        return Bernoulli(self.p).log_density(value != self.z)
+
+
+@dataclass
+class Probit(Law):
+    """True with probability Φ(a)."""
+
+    a: Any
+
+    def log_density(self, value: Any) -> Floats:
+        return special.log_ndtr((2 * value - 1) * self.a)
+
+
+@dataclass
+class Logit(Law):
+    """True with probability 1 / (1 + exp(−a))."""
+
+    a: Any
+
+    def log_density(self, value: Any) -> Floats:
+        odds = (2.0 * value - 1) * self.a
+        return np.minimum(odds, 0) - np.log1p(np.exp(-np.abs(odds)))
+
+
+@dataclass
+class Categorical(Law):
+    p: Floats
+
+    def log_density(self, value: Any) -> Floats:
+        return np.log(plates.pick(self.p, 1, value))
+
+
+def _log_factorial(count: Any) -> Floats:
+    return special.gammaln(count + 1.0)
+
+
+@dataclass
+class Poisson(Law):
+    rate: Any
+
+    def log_density(self, value: Any) -> Floats:
+        return special.xlogy(value, self.rate) - self.rate - _log_factorial(value)
+
+    def moments(self) -> tuple[Any, Any]:
+        return self.rate, self.rate
+
+    def draw(self, rng: Generator, shape: Shape) -> Array:
+        return rng.poisson(np.minimum(self.rate, 1e18), shape)
+
+
+@dataclass
+class LogPoisson(Law):
+    """Poisson(exp(log_rate)), whose density does not overflow."""
+
+    log_rate: Any
+
+    def log_density(self, value: Any) -> Floats:
+        return value * self.log_rate - np.exp(self.log_rate) - _log_factorial(value)
+
+    def moments(self) -> tuple[Any, Any]:
+        return Poisson(np.exp(self.log_rate)).moments()
+
+    def draw(self, rng: Generator, shape: Shape) -> Array:
+        return Poisson(np.exp(self.log_rate)).draw(rng, shape)
+
+
+@dataclass
+class Binomial(Law):
+    n: Any
+    p: Any
+
+    def log_density(self, value: Any) -> Floats:
+        rest = np.maximum(self.n - value, 0)
+        ways = np.where(value > self.n, -np.inf, _log_factorial(self.n) - _log_factorial(value) - _log_factorial(rest))
+        return ways + special.xlogy(value, self.p) + special.xlog1py(rest, np.negative(self.p))
+
+    def moments(self) -> tuple[Any, Any]:
+        return self.n * self.p, self.n * self.p * (1 - self.p)
+
+    def draw(self, rng: Generator, shape: Shape) -> Array:
+        return rng.binomial(np.asarray(self.n).astype(np.int64), self.p, shape)
+
+
+@dataclass
+class StudentT(Law):
+    df: Any
+    loc: Any
+    scale: Any
+
+    def log_density(self, value: Any) -> Floats:
+        constant = special.betaln(self.df / 2, 0.5) + np.log(self.df) / 2 + np.log(self.scale)
+        return -(self.df + 1) / 2 * np.log1p(((value - self.loc) / self.scale) ** 2 / self.df) - constant
+
+    def moments(self) -> tuple[Any, Any]:
+        return self.loc, self.scale**2 * np.divide(self.df, np.maximum(self.df - 2, 0))
+
+    def draw(self, rng: Generator, shape: Shape) -> Array:
+        return self.loc + self.scale * rng.standard_t(self.df, shape)
+
+
+@dataclass
+class Laplace(Law):
+    loc: Any
+    scale: Any
+
+    def log_density(self, value: Any) -> Floats:
+        return -np.abs(value - self.loc) / self.scale - np.log(2 * self.scale)
+
+    def moments(self) -> tuple[Any, Any]:
+        return self.loc, 2 * self.scale**2
+
+    def draw(self, rng: Generator, shape: Shape) -> Array:
+        return rng.laplace(self.loc, self.scale, shape)
+
+
+@dataclass
+class Beta(Law):
+    a: Any
+    b: Any
+
+    def log_density(self, value: Any) -> Floats:
+        inside = special.xlogy(self.a - 1, value) + special.xlog1py(self.b - 1, -value) - special.betaln(self.a, self.b)
+        return np.where((value < 0) | (value > 1), -np.inf, inside)
+
+    def moments(self) -> tuple[Any, Any]:
+        total = self.a + self.b
+        return self.a / total, self.a * self.b / (total**2 * (total + 1))
+
+    def draw(self, rng: Generator, shape: Shape) -> Array:
+        return rng.beta(self.a, self.b, shape)
+
+
+@dataclass
+class Gamma(Law):
+    shape: Any
+    rate: Any
+
+    def log_density(self, value: Any) -> Floats:
+        constant = self.shape * np.log(self.rate) - special.gammaln(self.shape)
+        return np.where(value < 0, -np.inf, special.xlogy(self.shape - 1, value) - self.rate * value + constant)
+
+    def moments(self) -> tuple[Any, Any]:
+        return self.shape / self.rate, self.shape / self.rate**2
+
+    def draw(self, rng: Generator, shape: Shape) -> Array:
+        return rng.gamma(self.shape, 1 / self.rate, shape)
+
+
+@dataclass
+class Dirichlet(Law):
+    a: Floats
+
+    def log_density(self, value: Any) -> Floats:
+        terms = special.xlogy(self.a - 1, value) - special.gammaln(self.a)
+        return terms.sum(axis=-1) + special.gammaln(self.a.sum(axis=-1))
+
+    def moments(self) -> tuple[Any, Any]:
+        return Beta(self.a, self.a.sum(axis=-1, keepdims=True) - self.a).moments()
+
+    def draw(self, rng: Generator, shape: Shape) -> Array:
+        gammas = rng.gamma(self.a, size=shape)
+        return gammas / gammas.sum(axis=-1, keepdims=True)
+
+    def covariance(self) -> Floats:
+        total = self.a.sum(axis=-1, keepdims=True)
+        mean = (self.a / total)[..., None]
+        return mean * (np.eye(self.a.shape[-1]) - mean.mT) / (total[..., None] + 1)
+
+
+@dataclass
+class Wishart(Law):
+    df: Any
+    scale: Floats
+
+    def log_density(self, value: Any) -> Floats:
+        size = self.scale.shape[-1]
+        constant = self.df / 2 * np.linalg.slogdet(2 * self.scale)[1] + special.multigammaln(self.df / 2, size)
+        trace = np.sum(np.linalg.inv(self.scale) * value, axis=(-2, -1))
+        return (self.df - size - 1) / 2 * np.linalg.slogdet(value)[1] - trace / 2 - constant
+
+    def moments(self) -> tuple[Any, Any]:
+        df, diagonal = np.asarray(self.df)[..., None, None], np.diagonal(self.scale, axis1=-2, axis2=-1)
+        return df * self.scale, df * (self.scale**2 + diagonal[..., None] * diagonal[..., None, :])
+
+    def draw(self, rng: Generator, shape: Shape) -> Array:
+        """By Bartlett's decomposition."""
+        size = shape[-1]
+        diagonal = np.sqrt(rng.chisquare(np.asarray(self.df)[..., None] - np.arange(size), shape[:-1]))
+        factor = normal.root(self.scale) @ (np.tril(rng.standard_normal(shape), -1) + diagonal[..., None] * np.eye(size))
+        return factor @ factor.mT

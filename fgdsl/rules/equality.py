@@ -1,0 +1,57 @@
+"""The equality node of a discrete variable, where its messages meet. They are log weights, states first."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from fgdsl.arrays import Floats, Integers, Shape, first
+from fgdsl.errors import InferenceError, element
+from fgdsl.rules import plates
+
+
+def observed(codes: Integers, states: int) -> Floats:
+    """The message from an observation. A missing one, with code -1, weighs all states alike."""
+    columns = np.where(np.eye(states, states + 1, dtype=bool), 0.0, -np.inf)
+    columns[:, -1] = 0
+    return np.take(columns, codes, axis=1)
+
+
+def collect(messages: Floats, plate: Shape, shape: Shape, key: tuple[Any, ...]) -> Floats:
+    """The product, for each element of a variable, of the messages from the turns of a plate that read it."""
+    messages = plates.spread(messages, 1, plate).reshape(len(messages), -1)
+    if not shape:
+        return messages.sum(axis=1)
+    targets = np.broadcast_to(np.ravel_multi_index(key, shape), plate).ravel()
+    sums = [np.bincount(targets, weights, minlength=math.prod(shape)) for weights in messages]
+    return np.reshape(sums, (len(messages), *shape))
+
+
+def product(states: int, shape: Shape, *messages: Floats) -> Floats:
+    return np.broadcast_to(sum(messages[1:], messages[0]) if messages else 0.0, (states, *shape))
+
+
+def normalise(message: Floats, name: str, sources: str) -> tuple[Floats, float]:
+    """Probabilities with the states last, and the log of the total weight."""
+    top = message.max(axis=0)
+    if np.min(top, initial=0) == -np.inf:
+        raise InferenceError(f"what is known of {sources} leaves {element(name, first(top == -np.inf))} no possible state")
+    weights = np.exp(message - top)
+    totals = weights.sum(axis=0)
+    weights /= totals
+    return np.moveaxis(weights, 0, -1), float(np.sum(top + np.log(totals)))
+
+
+def gather(probabilities: Floats, plate: Shape, key: tuple[Any, ...]) -> Floats:
+    """The probabilities of the elements that a plate reads, states first."""
+    return plates.spread(np.moveaxis(probabilities[key], -1, 0), 1, plate)
+
+
+def log_weight(log_weights: Floats, label: str) -> float:
+    """The total of a factor that reads nothing unknown."""
+    impossible = np.asarray(log_weights) == -np.inf
+    if impossible.any():
+        raise InferenceError(f"{element(label, first(impossible))} is impossible: the model gives it no weight")
+    return float(np.sum(log_weights))

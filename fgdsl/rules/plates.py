@@ -1,0 +1,48 @@
+"""Moving values between a plate's axes and rows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fgdsl.arrays import Array, Integers, Mask, Shape
+
+
+def rows(value: Any, plate: Shape, axes: int = 0) -> Array:
+    """One entry for each turn of the plate, in C order. The last `axes` axes are the value's own."""
+    value = np.asarray(value)
+    own = value.shape[value.ndim - axes :]
+    return np.broadcast_to(value, plate + own).reshape((math.prod(plate), *own))
+
+
+def spread(table: Array, leading: int, plate: Shape) -> Array:
+    """A table with `leading` axes of states, broadcast over the whole plate."""
+    states, own = table.shape[:leading], table.shape[leading:]
+    return np.broadcast_to(table.reshape(states + (1,) * (len(plate) - len(own)) + own), states + plate)
+
+
+def where(mask: Mask, *starts: int) -> tuple[Integers, ...]:
+    """The values of a plate's indices, which begin at `starts`, wherever `mask` holds."""
+    return tuple(found + start for found, start in zip(np.nonzero(mask), starts, strict=True))
+
+
+def pick(array: Any, axes: int, *positions: Any, adds: int = 0) -> Any:
+    """Subscript the first of an array's own `axes`, turn by turn of its plate. The positions have `adds` own axes."""
+    leading = array.shape[: len(array.shape) - axes]
+    turns = (grid[(..., *[None] * adds)] for grid in np.indices(leading, sparse=True))
+    return array[(*turns, *positions)]
+
+
+def stack(items: Sequence[Any], axis: int = -1) -> Array:
+    return np.stack(np.broadcast_arrays(*items), axis=axis)
+
+
+def join(*vectors: Any) -> Any:
+    """Concatenate along the last axis. It uses only subscripts, products and sums, so that it serves unknowns too."""
+    lengths = [vector.shape[-1] for vector in vectors]
+    owner = np.repeat(np.arange(len(vectors)), lengths)
+    within = np.concatenate([np.arange(length) for length in lengths])
+    return sum(vector[..., within * (owner == n)] * (owner == n) for n, vector in enumerate(vectors))

@@ -1,0 +1,133 @@
+"""What a program returns."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Generic, Protocol, TypeVar
+
+import numpy as np
+
+from fgdsl.arrays import Array, Floats, Integers
+from fgdsl.errors import InferenceError, closest
+from fgdsl.runtime import report
+from fgdsl.runtime.axes import Lengths
+from fgdsl.runtime.beliefs import Discrete, Real
+
+__all__ = ["Discrete", "Mode", "Posterior", "Real", "chosen"]
+
+T = TypeVar("T")
+
+
+class Run(Protocol):
+    """A solved region, or a loop."""
+
+    @property
+    def converged(self) -> bool: ...
+    @property
+    def iterations(self) -> int: ...
+    @property
+    def approximations(self) -> Sequence[str]: ...
+
+
+class Result(Mapping[str, T], Generic[T]):
+    """Answers by variable, with an account of how they were reached."""
+
+    def __init__(
+        self,
+        answers: dict[str, T],
+        runs: Sequence[Run] = (),
+        plans: Sequence[Any] = (),
+        notes: Sequence[str] = (),
+        normalised: bool = True,
+    ) -> None:
+        self._answers = answers
+        self.converged = all(run.converged for run in runs)
+        self.iterations = max((run.iterations for run in runs), default=0)
+        self.approximations = list(dict.fromkeys([*(note for run in runs for note in run.approximations), *notes]))
+        self.back_ends: list[str] = [plan.summary for plan in plans]
+        self.normalised = normalised  # if not, `factor` or a bare `in` leaves the model's total weight unknown
+        self.lengths = Lengths()
+        self.observed: list[str] = []
+        self.ignored: list[str] = []
+
+    @property
+    def exact(self) -> bool:
+        return not self.approximations
+
+    def __getitem__(self, name: str) -> T:
+        name = str(name)
+        if name not in self._answers:
+            match = closest(name, self._answers)
+            hint = f"did you mean {match!r}?" if match else f"it holds {', '.join(list(self._answers)[:20]) or 'nothing'}"
+            raise KeyError(f"{name!r} is {'wholly observed' if name in self.observed else 'not in the result'}; {hint}")
+        return self._answers[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._answers)
+
+    def __len__(self) -> int:
+        return len(self._answers)
+
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
+    def _account(self, quantity: str, value: float) -> list[str]:
+        progress = f", {'converged' if self.converged else 'NOT converged'} after {self.iterations} iterations"
+        return [
+            f"{quantity} {value:.6g}{' (not normalised)' * (not self.normalised)}; "
+            f"{'exact' if self.exact else 'approximate'}{progress * bool(self.iterations)}",
+            *self.approximations,
+            *[f"observed: {report.listed(self.observed)}"] * bool(self.observed),
+            *[f"ignored: {report.listed(self.ignored)}"] * bool(self.ignored),
+        ]
+
+
+class Posterior(Result[Any]):
+    """A `Real` or a `Discrete` belief for each variable of the query."""
+
+    def __init__(self, beliefs: dict[str, Real | Discrete], log_evidence: float, **account: Any) -> None:
+        super().__init__(beliefs, **account)
+        self.log_evidence = float(log_evidence)
+        for name, belief in beliefs.items():
+            if isinstance(belief, Real) and (np.isnan(belief.mean).any() or np.isnan(belief.var).any()):
+                raise InferenceError(f"{name} has no defined mean and variance; look for values too large to square")
+        if np.isnan(self.log_evidence):
+            raise InferenceError("the evidence is undefined; look for values too large to square")
+
+    def __repr__(self) -> str:
+        return "\n".join([*report.beliefs(self._answers), *self._account("log evidence", self.log_evidence)])
+
+
+class _Lazy(Mapping[str, Floats]):
+    def __init__(self, makers: Mapping[str, Callable[[], Floats]]) -> None:
+        self._makers = makers
+        self._made: dict[str, Floats] = {}
+
+    def __getitem__(self, name: str) -> Floats:
+        if name not in self._made:
+            self._made[name] = self._makers[name]()
+        return self._made[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._makers)
+
+    def __len__(self) -> int:
+        return len(self._makers)
+
+
+class Mode(Result[Array]):
+    """The most probable value of each variable. `max_marginals` are log weights, computed on first use."""
+
+    def __init__(
+        self, values: dict[str, Array], log_joint: float, max_marginals: dict[str, Callable[[], Floats]], **account: Any
+    ) -> None:
+        super().__init__({name: np.asarray(value)[()] for name, value in values.items()}, **account)
+        self.log_joint = float(log_joint)
+        self.max_marginals: Mapping[str, Floats] = _Lazy(max_marginals)
+
+    def __repr__(self) -> str:
+        return "\n".join([*report.values(self._answers), *self._account("log joint", self.log_joint)])
+
+
+def chosen(codes: Integers, states: Sequence[Any]) -> Array:
+    """The states with these numbers."""
+    return codes if states in (range(len(states)), [False, True]) else np.array(states)[codes]
