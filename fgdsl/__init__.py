@@ -8,7 +8,7 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from fgdsl.errors import ConvergenceWarning, DataError, Error, InferenceError, ModelError
+from fgdsl.errors import ConvergenceWarning, DataError, Error, InferenceError, ModelError, OptionError
 
 if TYPE_CHECKING:
     from fgdsl.files.alist import read_alist
@@ -24,6 +24,7 @@ __all__ = [
     "Mode",
     "Model",
     "ModelError",
+    "OptionError",
     "Posterior",
     "Program",
     "load",

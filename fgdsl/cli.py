@@ -102,7 +102,13 @@ def _parser() -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=summary, description=summary.capitalize() + ".")
         add = command.add_argument
         add("model", help="a .fg, .bif or .uai file")
-        add("--data", action="append", default=[], metavar="[NAME=]FILE", help="a file's columns or keys by name, or the whole file as one array")
+        add(
+            "--data",
+            action="append",
+            default=[],
+            metavar="[NAME=]FILE",
+            help="a file's columns or keys by name, or the whole file as one array",
+        )
         add("--set", action="append", default=[], metavar="NAME=VALUE", help="a number, a label, or JSON such as [1,2]")
         add("--task", choices=["infer", "filter", "most_probable"], default="infer", help="what to compute (infer)")
         add("--query", type=names, metavar="A,B", help="the variables to report (all that are not wholly observed)")

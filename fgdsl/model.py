@@ -46,20 +46,32 @@ class Model:
             check_definitions(self._names, None)
         self._program: Callable[..., Program] = lru_cache(CACHED_PROGRAMS)(self._compile)
 
-    def infer(self, data: Any = None, *, query: Selection = None, factorize: Selection = None, **options: Any) -> Posterior:
+    def infer(
+        self, data: Any = None, *, query: Selection = None, factorize: Selection = None, **options: Any
+    ) -> Posterior:
         """The posterior of each variable, and the evidence."""
         return self._run("infer", data, query, factorize, options)
 
-    def filter(self, data: Any = None, *, query: Selection = None, factorize: Selection = None, **options: Any) -> Posterior:
+    def filter(
+        self, data: Any = None, *, query: Selection = None, factorize: Selection = None, **options: Any
+    ) -> Posterior:
         """A chain's states, each given only the observations up to its own step."""
         return self._run("filter", data, query, factorize, options)
 
-    def most_probable(self, data: Any = None, *, query: Selection = None, factorize: Selection = None, **options: Any) -> Mode:
+    def most_probable(
+        self, data: Any = None, *, query: Selection = None, factorize: Selection = None, **options: Any
+    ) -> Mode:
         """The jointly most probable values."""
         return self._run("most_probable", data, query, factorize, options)
 
     def compile(
-        self, data: Any = None, *, task: str = "infer", query: Selection = None, factorize: Selection = None, **options: Any
+        self,
+        data: Any = None,
+        *,
+        task: str = "infer",
+        query: Selection = None,
+        factorize: Selection = None,
+        **options: Any,
     ) -> Program:
         """The program of `infer`, `filter` or `most_probable` for data of this kind. Options become its defaults."""
         data, settings = Data.of(data), Options().but(options)

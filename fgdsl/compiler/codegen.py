@@ -30,7 +30,8 @@ def generate(context: Context, schedule: Schedule, open_names: Sequence[str], op
     ]
     body = [*_block(schedule.body), *f"return {schedule.result}".split("\n")]
     lines = [
-        *_block(schedule.constants),
+        *['with np.errstate(all="ignore"):  # what needs no data'] * bool(schedule.constants),
+        *(_INDENT + line for line in _block(schedule.constants)),
         *["", ""] * bool(schedule.constants),
         "@interface(",
         *(_INDENT + line for line in interface),
@@ -63,7 +64,14 @@ def _block(items: Sequence[Step | Loop]) -> Iterator[str]:
 
 def _needed(context: Context) -> list[Dim]:
     """All axes but those of literals, which have no name and meet no data."""
-    return [dim for dim in context.model.dims if not dim.name.startswith("axis") or dim.literal is None or dim.from_data or len({size for size, _ in dim.sizes}) > 1]
+    return [
+        dim
+        for dim in context.model.dims
+        if not dim.name.startswith("axis")
+        or dim.literal is None
+        or dim.from_data
+        or len({size for size, _ in dim.sizes}) > 1
+    ]
 
 
 def _axis(dim: Dim) -> str:
@@ -89,7 +97,9 @@ def _input(source: Input) -> tuple[str, dict[str, object]]:
     if source.into is None:
         return "Text" if source.as_text else "Input", {}
     keywords = {"into": source.into.root.name, "as_number": source.as_number}
-    return ("Ragged", keywords | {"even": source.even or source.as_number}) if source.ragged else ("Positions", keywords)
+    return (
+        ("Ragged", keywords | {"even": source.even or source.as_number}) if source.ragged else ("Positions", keywords)
+    )
 
 
 def _observed(variable: Variable) -> tuple[str, dict[str, object]]:

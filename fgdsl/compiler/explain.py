@@ -25,7 +25,8 @@ def describe(compiled: Compiled, interface: Interface, data: Any, options: Mappi
         "Ranges": [f"{name} < {_length(dim, lengths)}" for name, dim in model.indices.items()],
         "Schedule": str(compiled.schedule).splitlines(),
         "Back ends": result.back_ends or ["none: node rules give every message"],
-        "Approximations": (result.approximations or ["none: the result is exact"]) + [progress] * bool(result.iterations),
+        "Approximations": (result.approximations or ["none: the result is exact"])
+        + [progress] * bool(result.iterations),
     }
     return "\n\n".join("\n".join(_section(title, lines)) for title, lines in sections.items() if lines)
 

@@ -280,5 +280,7 @@ class Wishart(Law):
         """By Bartlett's decomposition."""
         size = shape[-1]
         diagonal = np.sqrt(rng.chisquare(np.asarray(self.df)[..., None] - np.arange(size), shape[:-1]))
-        factor = normal.root(self.scale) @ (np.tril(rng.standard_normal(shape), -1) + diagonal[..., None] * np.eye(size))
+        factor = normal.root(self.scale) @ (
+            np.tril(rng.standard_normal(shape), -1) + diagonal[..., None] * np.eye(size)
+        )
         return factor @ factor.mT

@@ -37,7 +37,9 @@ def normalise(message: Floats, name: str, sources: str) -> tuple[Floats, float]:
     """Probabilities with the states last, and the log of the total weight."""
     top = message.max(axis=0)
     if np.min(top, initial=0) == -np.inf:
-        raise InferenceError(f"what is known of {sources} leaves {element(name, first(top == -np.inf))} no possible state")
+        raise InferenceError(
+            f"what is known of {sources} leaves {element(name, first(top == -np.inf))} no possible state"
+        )
     weights = np.exp(message - top)
     totals = weights.sum(axis=0)
     weights /= totals

@@ -71,7 +71,9 @@ def invert(
     exact = ~censored & ~np.isnan(value)
     if (wrong := exact & (count != 1)).any():
         (row,) = first(wrong)
-        cause = "is impossible: its definition never gives" if count[row] == 0 else "cannot be used: several causes give"
+        cause = (
+            "is impossible: its definition never gives" if count[row] == 0 else "cannot be used: several causes give"
+        )
         raise InferenceError(f"{element(label, [row])} {cause} {value[row]:g}")
     fixed = np.where(exact, np.sum(argument, axis=0, where=crosses), np.nan)
     log_scale = -np.sum(np.log(np.abs(slope)) + np.zeros(crosses.shape), where=crosses & exact)

@@ -56,7 +56,9 @@ class Extent:
             raise DataError(f"out of range along {self.name}: {self._least[1]}, but {self._exact[1]} (counting from 0)")
         if self.length > MAX_LENGTH:
             reason = (self._exact or self._least)[1]
-            raise DataError(f"{self.name} would be longer than {MAX_LENGTH:,}: {reason}; pass ids as text to use labels")
+            raise DataError(
+                f"{self.name} would be longer than {MAX_LENGTH:,}: {reason}; pass ids as text to use labels"
+            )
 
     def pool(self, columns: dict[str, Column], along: Sequence[Labels]) -> None:
         """Take labels from the `columns` that subscript this axis, and from the keys of the data that lie `along` it."""

@@ -49,7 +49,9 @@ class Data:
 
     def __init__(self, source: Any) -> None:
         if not (hasattr(source, "keys") or hasattr(source, "columns")):
-            raise DataError(f"data must map names to values, as a dict or a DataFrame does; got {type(source).__name__}")
+            raise DataError(
+                f"data must map names to values, as a dict or a DataFrame does; got {type(source).__name__}"
+            )
         self._source = source
         keys = list(source.columns if hasattr(source, "columns") else source.keys())
         self.names: dict[str, Any] = {str(key): key for key in keys}

@@ -20,7 +20,11 @@ class Options:
         for name, valid, expected in (
             ("tol", isinstance(self.tol, Real) and 0 <= self.tol < float("inf"), "a number from 0 up"),
             ("max_iterations", isinstance(self.max_iterations, Integral) and self.max_iterations > 0, "at least 1"),
-            ("damping", self.damping is None or (isinstance(self.damping, Real) and 0 <= self.damping < 1), "in [0, 1)"),
+            (
+                "damping",
+                self.damping is None or (isinstance(self.damping, Real) and 0 <= self.damping < 1),
+                "in [0, 1)",
+            ),
             ("ep", self.ep in ("auto", "robust", "plain"), '"auto", "robust" or "plain"'),
         ):
             if not valid:

@@ -58,7 +58,9 @@ class Result(Mapping[str, T], Generic[T]):
         name = str(name)
         if name not in self._answers:
             match = closest(name, self._answers)
-            hint = f"did you mean {match!r}?" if match else f"it holds {', '.join(list(self._answers)[:20]) or 'nothing'}"
+            hint = (
+                f"did you mean {match!r}?" if match else f"it holds {', '.join(list(self._answers)[:20]) or 'nothing'}"
+            )
             raise KeyError(f"{name!r} is {'wholly observed' if name in self.observed else 'not in the result'}; {hint}")
         return self._answers[name]
 

@@ -84,7 +84,9 @@ def test_a_star_of_many_leaves():
     belief = discrete.plan(discrete.table(pair, hub, leaf), discrete.table(fields, leaf)).solve(OPTIONS)
     totals = logsumexp(pair[..., None] + fields, axis=1).sum(axis=1)
     assert belief.log_evidence == pytest.approx(logsumexp(totals))
-    assert_allclose(belief.marginal(leaf), np.einsum("h,hkn->nk", softmax(totals), softmax(pair[..., None] + fields, 1)))
+    assert_allclose(
+        belief.marginal(leaf), np.einsum("h,hkn->nk", softmax(totals), softmax(pair[..., None] + fields, 1))
+    )
 
 
 def test_wide_parity_and_total():
@@ -170,7 +172,13 @@ def test_empty_plates(task):
 
 @pytest.mark.parametrize(
     "key",
-    [(1, ...), (None, slice(None, None, -2), -1), ([1, 0], slice(1, 3), [[2], [0]]), (..., [True, False] * 2), (0, ..., [1])],
+    [
+        (1, ...),
+        (None, slice(None, None, -2), -1),
+        ([1, 0], slice(1, 3), [[2], [0]]),
+        (..., [True, False] * 2),
+        (0, ..., [1]),
+    ],
 )
 def test_elements_are_indexed_as_arrays_are(key):
     numbers, s = np.arange(24).reshape(2, 3, 4), discrete.variable("s", (2, 3, 4), [0, 1])

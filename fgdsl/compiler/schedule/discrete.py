@@ -39,7 +39,9 @@ class Leaf:
         self.forward: str | None = None  # the message from its site, once the loop has ended
 
     def states(self, printer: Printer, ports: Sequence[Expr], varying: bool = True) -> Printer:
-        code = f"np.arange({self.context.state_count(self.name)})" + f"[:{', None' * printer.rank}]" * bool(printer.rank)
+        code = f"np.arange({self.context.state_count(self.name)})" + f"[:{', None' * printer.rank}]" * bool(
+            printer.rank
+        )
         return printer.binding({ports[0]: self.steps.add(f"{self.name}_states", code)})
 
     def add_table(self, node: Table) -> None:
@@ -85,7 +87,9 @@ class DiscreteRegion:
         for name in variables:
             self.steps.heading = "Unknowns"
             array, states = context.arrays[name], f"np.arange({context.state_count(name)})"
-            self.steps.define(array, f"discrete.variable({quoted(name)}, {context.shape(name)}, {states}{context.time_axis(name)})")
+            self.steps.define(
+                array, f"discrete.variable({quoted(name)}, {context.shape(name)}, {states}{context.time_axis(name)})"
+            )
             self.parts.append(array)
             if context.model.variables[name].observed:
                 self.steps.heading = "Observations"
@@ -151,7 +155,9 @@ class DiscreteRegion:
     def cavity(self, node: Site, printer: Printer, forward: str) -> str:
         """The message to a site, which sends `forward`."""
         keywords = f"label={quoted(node.label)}{self.context.time(printer)}"
-        site = self._add(f"{node.name}_site", f"tables.site({tupled(printer.shape)}, {self._ports(printer, node.ports)}, {keywords})")
+        site = self._add(
+            f"{node.name}_site", f"tables.site({tupled(printer.shape)}, {self._ports(printer, node.ports)}, {keywords})"
+        )
         self.sites[site] = self.steps.new(f"{node.name}_forward", forward)
         return self.steps.new(f"{node.name}_back", f"{self.belief}.cavity({site})")
 
@@ -178,7 +184,9 @@ class DiscreteRegion:
         context.runs.append(self.belief)
         context.evidence.append(f"{self.belief}.{'log_joint' if request.task == 'most_probable' else 'log_evidence'}")
         if self.sites:
-            context.notes.append(f"Real and discrete unknowns ({', '.join(self.variables)}) are treated as independent.")
+            context.notes.append(
+                f"Real and discrete unknowns ({', '.join(self.variables)}) are treated as independent."
+            )
 
 
 def defined_elements(context: Context, name: str) -> Expr:

@@ -35,8 +35,12 @@ def function_of_u(printer: Printer, body: Expr, shape: list[str], hint: str) -> 
     unknown = dict.fromkeys(body.parts(lambda part: part.op == "bound"), printer.context.u)
     inner = replace(printer, on_rows=True, bound=names | unknown)
     parameters = tuple(dict.fromkeys(names.values()))
-    code = printer.context.steps.add(f"{hint}_function", f"lambda {', '.join([printer.context.u, *parameters])}: {inner.code(body)}")
-    places = [per_row(printer, cut, shape, "cut") if printer.varies(cut) else f"[{printer.code(cut)}]" for cut in cuts(body)]
+    code = printer.context.steps.add(
+        f"{hint}_function", f"lambda {', '.join([printer.context.u, *parameters])}: {inner.code(body)}"
+    )
+    places = [
+        per_row(printer, cut, shape, "cut") if printer.varies(cut) else f"[{printer.code(cut)}]" for cut in cuts(body)
+    ]
     joined = printer.context.steps.add(f"{hint}_cuts", f"piecewise.cuts({', '.join(places)})") if places else None
     return Function(code, parameters, joined)
 

@@ -24,7 +24,10 @@ class GaussianRegion:
             code = f"gaussian.variable({quoted(name)}, {context.shape(name)}{flat}{context.time_axis(name)})"
             self.steps.define(context.arrays[name], code)
             if variable.observed:
-                self.add(f"{name}_seen", f"gaussian.observe({context.data[name]}, {context.arrays[name]}, normal.NO_NOISE, {quoted(name)})")
+                self.add(
+                    f"{name}_seen",
+                    f"gaussian.observe({context.data[name]}, {context.arrays[name]}, normal.NO_NOISE, {quoted(name)})",
+                )
 
     def add(self, hint: str, code: str) -> str:
         self.parts.append(self.steps.new(hint, code))
@@ -53,7 +56,9 @@ class GaussianRegion:
         context, steps, request = self.context, self.steps, self.context.request
         steps.heading = "The Gaussian region"
         independent = [quoted(name) for name in self.variables if name in request.factorize]
-        keywords = [f"factorize={tupled(independent)}"] * bool(independent) + ["filtering=True"] * (request.task == "filter")
+        keywords = [f"factorize={tupled(independent)}"] * bool(independent) + ["filtering=True"] * (
+            request.task == "filter"
+        )
         plan = steps.reserve("plan")
         steps.define(plan, f"gaussian.plan({', '.join(self.parts + keywords)})", after=("options",))
         context.plans.append(plan)

@@ -15,7 +15,9 @@ def guard_definitions(context: Context, group: set[str], trimmed: set[str]) -> N
     unknown = {name for name, variable in model.variables.items() if variable.gaps or not variable.observed}
 
     def place(span: Span) -> str:
-        return steps.add("place", f"Span({quoted(span.file)}, {span.line}, {span.column}, {span.width}, {quoted(span.text)})")
+        return steps.add(
+            "place", f"Span({quoted(span.file)}, {span.line}, {span.column}, {span.width}, {quoted(span.text)})"
+        )
 
     def use(elements: Expr, plate: Plate) -> str:
         pairs = zip(elements.positions, elements.base.shape, strict=False)

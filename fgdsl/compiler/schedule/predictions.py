@@ -44,11 +44,17 @@ def counts_states(context: Context, node: Prediction) -> bool:
             return isinstance(expr.value, int)
         if is_truth(expr) or expr.op == "total" or (expr.variable and context.model.variables[expr.variable].states):
             return True
-        operands = expr.args[1:] if expr.op == "ifelse" else expr.args[:1] if expr.op in ("sum", "choose") else expr.args
-        return expr.op in ("+", "-", "*", "neg", "abs", "sum", "dot", "ifelse", "choose") and all(map(is_integer, operands))
+        operands = (
+            expr.args[1:] if expr.op == "ifelse" else expr.args[:1] if expr.op in ("sum", "choose") else expr.args
+        )
+        return expr.op in ("+", "-", "*", "neg", "abs", "sum", "dot", "ifelse", "choose") and all(
+            map(is_integer, operands)
+        )
 
     simple = sum(relation.name == node.name for relation in context.unknowns.relations) == 1
-    return simple and node.law.value == "Certain" and bool(node.ports or node.projections) and is_integer(node.law.args[0])
+    return (
+        simple and node.law.value == "Certain" and bool(node.ports or node.projections) and is_integer(node.law.args[0])
+    )
 
 
 def _on_missing_rows(printer: Printer, node: Prediction) -> Printer:
@@ -60,7 +66,9 @@ def _on_missing_rows(printer: Printer, node: Prediction) -> Printer:
         [f"{index.name.split()[0]}_missing" for index in node.plate],
         f"plates.where({missing}, {starts})" + "[0]" * (len(node.plate) == 1),
     )
-    return replace(printer, on_rows=True, bound={index.expr: name for index, name in zip(node.plate, names, strict=True)})
+    return replace(
+        printer, on_rows=True, bound={index.expr: name for index, name in zip(node.plate, names, strict=True)}
+    )
 
 
 def _gaussian(printer: Printer, node: Prediction, region: GaussianRegion | None, shape: list[str]) -> str:
@@ -73,7 +81,7 @@ def _gaussian(printer: Printer, node: Prediction, region: GaussianRegion | None,
         marginal = region.marginal(node.name, code if complete else f"{code}.broadcast({tupled(shape)})", rank > 0)
     if node.law.value == "Certain":
         return marginal
-    seen = f", {printer.code(node.target)}" * (printer.context.model.variables[node.name].observed and rank > 0)
+    seen = f", {printer.code(node.target)}" if printer.context.model.variables[node.name].observed and rank else ""
     return f"normal.forward({marginal}, {printer.noise(node.law.args[1], rank)}{seen})"
 
 
@@ -90,7 +98,9 @@ def _law(printer: Printer, node: Prediction, region: GaussianRegion | None, othe
     return f"averages.Mixture({other.joint(printer, node.ports)}, {law}, {len(node.ports)}, {node.target.rank})"
 
 
-def _over_projections(printer: Printer, inner: Printer, node: Prediction, region: GaussianRegion, shape: list[str]) -> str:
+def _over_projections(
+    printer: Printer, inner: Printer, node: Prediction, region: GaussianRegion, shape: list[str]
+) -> str:
     context, name = printer.context, node.name
     several = len(node.projections) > 1 or bool(node.projections[0].shape)
     if several:

@@ -90,7 +90,9 @@ class Printer:
         """An affine expression in which known parts that could be infinite or undefined are checked."""
         parts = expr.parts(self.context.unknowns.is_known)
         risky = [part for part in parts if part.op != "check" and part.contains(lambda inner: inner.op in _RISKY)]
-        checked = {part: Expr("check", part, value=("finite", part.text), shape=part.shape, span=part.span) for part in risky}
+        checked = {
+            part: Expr("check", part, value=("finite", part.text), shape=part.shape, span=part.span) for part in risky
+        }
         divisions = expr.parts(lambda part: part.op == "/" and not self.context.unknowns.is_known(part))
         for division in divisions:
             top, bottom = division.args
@@ -116,7 +118,11 @@ class Printer:
         for position in positions:
             after = own - before - position.rank
             padding = [*["None"] * before * self.varies(position), *[":"] * position.rank, *["None"] * after]
-            padded = "None" in padding and (position.shape or self.varies(position)) and (self.rank or position.shape or self.bound)
+            padded = (
+                "None" in padding
+                and (position.shape or self.varies(position))
+                and (self.rank or position.shape or self.bound)
+            )
             key.append(f"{self.code(position, ATOM)}[..., {', '.join(padding)}]" if padded else self.code(position))
             before += position.rank
         return key

@@ -73,8 +73,9 @@ class _Component:
         leaves = {name: Leaf(context, name) for name in discrete if self._peels(name)}
         rest = [name for name in discrete if name not in leaves]
         trimmed = {node.name: node for node in factors if node.name in answers.trimmed}
-        region = [DiscreteRegion(context, rest, trimmed)] if rest else []
-        self.owners: dict[str, Leaf | DiscreteRegion] = {**leaves, **{name: region[0] for name in rest}}
+        self.owners: dict[str, Leaf | DiscreteRegion] = {**leaves}
+        if rest:
+            self.owners |= dict.fromkeys(rest, DiscreteRegion(context, rest, trimmed))
 
     def _peels(self, name: str) -> bool:
         """Whether node rules alone give a discrete variable its messages."""

@@ -13,12 +13,16 @@ from fgdsl.compiler.schedule.printer import quoted, tupled
 class SiteSteps:
     """Writes a site's part of the loop, and the messages that results need from it afterwards."""
 
-    def __init__(self, context: Context, node: Site, region: GaussianRegion, other: Leaf | DiscreteRegion | None) -> None:
+    def __init__(
+        self, context: Context, node: Site, region: GaussianRegion, other: Leaf | DiscreteRegion | None
+    ) -> None:
         self.context, self.steps, self.node, self.region, self.other = context, context.steps, node, region, other
         self.printer = printer = context.printer(node)
         self.name = name = node.blur.source.name if node.blur else node.name
         self.projection = self.steps.add(f"{name}_input", over_plate(printer, node.projection))
-        self.port = region.add(f"{name}_port", f"gaussian.port({self.projection}, {quoted(node.label)}{context.time(printer)})")
+        self.port = region.add(
+            f"{name}_port", f"gaussian.port({self.projection}, {quoted(node.label)}{context.time(printer)})"
+        )
         self.exact: str | None = None  # where a censored value pins the projection down
         self.noise = None if node.blur is None else self._noise()
         self.shape = printer.shape
@@ -48,11 +52,16 @@ class SiteSteps:
             assert node.observed
             seen = per_row(printer, node.observed, self.shape, f"{node.name}_rows")
             code = f"piecewise.invert({seen}, {quoted(node.label)}, {function.cuts}, {function.arguments()})"
-            self.pieces, self.exact, scale = steps.add_many([f"{self.name}_{part}" for part in ("pieces", "exact", "log_scale")], code)
+            self.pieces, self.exact, scale = steps.add_many(
+                [f"{self.name}_{part}" for part in ("pieces", "exact", "log_scale")], code
+            )
             noise = printer.aligned(node.blur.variance, 0) if node.blur else "0"
             value = f"{self.exact}.reshape({tupled(self.shape)})"
             time = self.context.time(printer)
-            self.region.add(f"{node.name}_seen", f"gaussian.observe({value}, {self.projection}, normal.variance({noise}), {quoted(node.label)}{time})")
+            self.region.add(
+                f"{node.name}_seen",
+                f"gaussian.observe({value}, {self.projection}, normal.variance({noise}), {quoted(node.label)}{time})",
+            )
             self.context.evidence.append(scale)
 
     def write_loop(self) -> None:
@@ -77,14 +86,20 @@ class SiteSteps:
         return f"predict.folded({moments}, {tupled(self.printer.shape)}{f', {self.exact}' * bool(self.exact)})"
 
     def _final_cavity(self) -> str:
-        return self._blurred(self.steps.add(f"{self.name}_last_cavity", f"{self.region.belief}.cavity({self.port})"), "")
+        return self._blurred(
+            self.steps.add(f"{self.name}_last_cavity", f"{self.region.belief}.cavity({self.port})"), ""
+        )
 
     def _noise_of(self, rows: str) -> str:
         assert self.node.blur
         return f"{self.noise}[{rows}]" if rows and self.printer.varies(self.node.blur.variance) else f"{self.noise}"
 
     def _blurred(self, cavity: str, rows: str) -> str:
-        return self.steps.add(f"{self.name}_noisy", f"noise.forward({cavity}, {self._noise_of(rows)})") if self.noise else cavity
+        return (
+            self.steps.add(f"{self.name}_noisy", f"noise.forward({cavity}, {self._noise_of(rows)})")
+            if self.noise
+            else cavity
+        )
 
     def _forward(self, cavity: str, rows: str) -> tuple[str, str]:
         """The message to the discrete ports, and the tilted moments under each of their states."""
@@ -99,7 +114,11 @@ class SiteSteps:
         if not self.other and node.rule != "probit":
             return self._integrate(cavity, rows)
         if self.other:
-            forward, each = self._forward(cavity, rows) if node.rule != "probit" or isinstance(self.other, DiscreteRegion) else ("", "")
+            forward, each = (
+                self._forward(cavity, rows)
+                if node.rule != "probit" or isinstance(self.other, DiscreteRegion)
+                else ("", "")
+            )
             back = self.other.cavity(node, self.printer, forward)
         else:
             back = steps.add(f"{self.name}_back", f"equality.observed({self.printer.code(node.body)}, 2)")

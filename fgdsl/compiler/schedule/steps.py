@@ -39,7 +39,9 @@ class Step:
 
     def __str__(self) -> str:
         targets = ", ".join(self.names)
-        return f"for {targets} in {self.code}:" if self.is_loop else f"{targets} = {self.code}" if targets else self.code
+        return (
+            f"for {targets} in {self.code}:" if self.is_loop else f"{targets} = {self.code}" if targets else self.code
+        )
 
 
 @dataclass(frozen=True)

@@ -92,7 +92,9 @@ class Checker:
         base = self._name(node.base) if isinstance(node.base, Name) else self.value(node.base)
         if len(node.positions) > base.rank:
             count = len(node.positions)
-            where = " in the data" if base.op == "input" or (base.variable and self.variables[base.value].observed) else ""
+            where = (
+                " in the data" if base.op == "input" or (base.variable and self.variables[base.value].observed) else ""
+            )
             message = f"{node.base.span.excerpt} is {describe(base.rank)}{where}, but has {count} subscript{'s' * (count > 1)} here"
             raise ModelError(message, node.span)
         positions = (self._position(position, dim) for position, dim in zip(node.positions, base.shape, strict=False))

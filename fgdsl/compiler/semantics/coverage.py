@@ -107,7 +107,9 @@ class _Miniature:
                 raise _DependsOnData
 
     def _plate(self, statement: Statement) -> dict[str, Any]:
-        shifts: dict[str, list[int]] = {n.name: [0] for n in statement.walk() if isinstance(n, Name) and self.names.is_index(n)}
+        shifts: dict[str, list[int]] = {
+            n.name: [0] for n in statement.walk() if isinstance(n, Name) and self.names.is_index(n)
+        }
         stops = [node.stop for node in statement.walk() if isinstance(node, Slice)]
         for position in _positions(statement):
             direct = [term for _, term in summands(position) if self.names.is_index(term)]
@@ -132,7 +134,9 @@ class _Miniature:
         if any(isinstance(p, Slice) for p in positions[: len(keys) - 1]) or any(np.min(k, initial=0) < 0 for k in keys):
             raise _DependsOnData
         extra = int(bool(keys) and isinstance(positions[len(keys) - 1], Slice))
-        keys = [np.asarray(key)[(..., *[None] * extra)] for key in keys[: len(keys) - extra]] + keys[len(keys) - extra :]
+        keys = [np.asarray(key)[(..., *[None] * extra)] for key in keys[: len(keys) - extra]] + keys[
+            len(keys) - extra :
+        ]
         return Use.of(name, keys, reference.span, len(plate) + extra)
 
     def _position(self, position: Node, plate: dict[str, Any]) -> Any:

@@ -92,7 +92,9 @@ def resolve(statements: Sequence[Statement]) -> Names:
                 inputs.setdefault(node.name, node)
             elif isinstance(node, Subscript) and (name := split(node)[0]) in indices:
                 hint = f"Where {name} is a subscript, give it a subscript of its own, as in x[{name}[n]]."
-                raise ModelError(f"{name} stands alone in a subscript, so it is an index, not an array", node.span, hint)
+                raise ModelError(
+                    f"{name} stands alone in a subscript, so it is an index, not an array", node.span, hint
+                )
     return Names(tuple(statements), definitions, domains, defaults, indices, inputs)
 
 

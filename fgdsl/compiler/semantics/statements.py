@@ -34,7 +34,9 @@ def type_model(names: Names, signature: Signature) -> TypedModel:
         span, plated = own[0].span, max(sum(not isinstance(p, Slice) for p in s.positions) for s in own)
         dims = checker.axes(name, ranks[name], span, name in given)
         gaps = name in given and given[name].gaps
-        checker.variables[name] = Variable(name, dims, kind, span, name in given, gaps, name in names.domains, len(dims) > plated)
+        checker.variables[name] = Variable(
+            name, dims, kind, span, name in given, gaps, name in names.domains, len(dims) > plated
+        )
     for name, variable in checker.variables.items():
         if variable.values in ("binary", "category"):
             domain = names.domains[name].arguments["domain"] if name in names.domains else None
@@ -95,7 +97,9 @@ def _plate(checker: Checker) -> Plate:
 def _fit(checker: Checker, target: Expr, shape: tuple[Dim, ...], part: Expr, statement: Statement) -> None:
     """Broadcast something of this shape over the target."""
     if len(shape) > target.rank:
-        message = f"{target.text} is {describe(target.rank)} in the data, but {part.text} makes it {describe(len(shape))}"
+        message = (
+            f"{target.text} is {describe(target.rank)} in the data, but {part.text} makes it {describe(len(shape))}"
+        )
         raise ModelError(message, part.span or statement.span, "Check the shapes of the data, and the subscripts.")
     checker.agree(target.shape, shape, part.span or statement.span)
 
@@ -121,7 +125,9 @@ def _distribution(checker: Checker, statement: Statement, target: Expr) -> Expr:
         value = checker.value(node)
         own = distribution.ranks.get(parameter, 0)
         if value.rank < own:
-            message = f"{name} needs {describe(own)} as its {parameter}, but {node.span.excerpt} is {describe(value.rank)}"
+            message = (
+                f"{name} needs {describe(own)} as its {parameter}, but {node.span.excerpt} is {describe(value.rank)}"
+            )
             raise ModelError(message, node.span)
         shape = value.shape
         if name == "Categorical" and variable.states:
@@ -148,7 +154,9 @@ def checked(value: Expr, check: str) -> Expr:
     shifted = any(position.op == "shift" for position in value.positions) and not value.variables
     if value.base.op in ("input", "array") and not shifted and len(value.positions) <= value.base.rank - axes:
         base = Expr("check", value.base, value=(check, value.base.text), shape=value.base.shape, span=value.base.span)
-        return Expr("subscript", base, *value.positions, shape=value.shape, span=value.span) if value.positions else base
+        return (
+            Expr("subscript", base, *value.positions, shape=value.shape, span=value.span) if value.positions else base
+        )
     return Expr("check", value, value=(check, value.text), shape=value.shape, span=value.span)
 
 

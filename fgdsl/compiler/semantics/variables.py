@@ -26,7 +26,9 @@ def kinds_of_values(names: Names) -> dict[str, str]:
             elif known != found and not (name in names.domains and known == "category"):
                 raise ModelError(f"{statement.kind} does not fit the values that {name} has elsewhere", statement.span)
 
-    assigned = {name: [s.arguments["value"] for s in found] for name, found in names.definitions.items() if name not in kinds}
+    assigned = {
+        name: [s.arguments["value"] for s in found] for name, found in names.definitions.items() if name not in kinds
+    }
     binary = {name for name, kind in kinds.items() if kind == "binary" or _is_zero_one(names, name)} | set(assigned)
     while dropped := {name for name in binary & assigned.keys() if not _all_binary(assigned[name], binary)}:
         binary -= dropped
@@ -73,7 +75,9 @@ def give_states(variable: Variable, domain: Node | None, size: Callable[[Node], 
     if isinstance(domain, Slice) and domain.start and domain.stop:
         start = size(domain.start)
         if start.op != "number":
-            raise ModelError("a range of states must start at a number", span, "Write 0:K, and add the start where used.")
+            raise ModelError(
+                "a range of states must start at a number", span, "Write 0:K, and add the start where used."
+            )
         variable.start = start.value
         count = apply("-", size(domain.stop), start)
         if count.op == "number" and count.value < 1:

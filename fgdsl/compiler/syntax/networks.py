@@ -39,6 +39,8 @@ def _statements(network: Network, plated: bool) -> Iterator[Statement]:
         text = "table" + f"[{', '.join(given)}]" * bool(given)
         if table.conditional:
             child = table.scope[-1]
-            yield Statement("Categorical", reference(child, span), {"p": entries}, span, f"{child} ~ Categorical({text})")
+            yield Statement(
+                "Categorical", reference(child, span), {"p": entries}, span, f"{child} ~ Categorical({text})"
+            )
         else:
             yield Statement("factor", None, {"value": entries}, span, f"factor {text}")

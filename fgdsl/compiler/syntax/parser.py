@@ -197,7 +197,7 @@ class _Builder(Transformer_NonRecursive[Token, tuple[Statement, ...]]):
         """`A[i][j]` is `A[i, j]`."""
         base, positions = parts
         if isinstance(base, Subscript) and not any(isinstance(position, Slice) for position in base.positions):
-            base, positions = base.base, base.positions + positions
+            return Subscript(self.span(meta), base.base, base.positions + positions)
         return Subscript(self.span(meta), base, positions)
 
     def vector(self, meta: Meta, parts: list[Any]) -> Node:
@@ -208,6 +208,9 @@ class _Builder(Transformer_NonRecursive[Token, tuple[Statement, ...]]):
         if len({np.shape(value) for value in values}) > 1:
             raise ModelError("the rows of this matrix differ in length", self.span(meta))
         return Numbers(self.span(meta), np.array(values, dtype=float))
+
+    def states(self, meta: Meta, parts: list[Any]) -> Node:
+        return Call(self.span(meta), "vector", parts[0])
 
     def slice(self, meta: Meta, parts: list[Any]) -> Node:
         return Slice(self.span(meta), *parts)
