@@ -52,6 +52,7 @@ def counts_states(context: Context, node: Prediction) -> bool:
         )
 
     simple = sum(relation.name == node.name for relation in context.unknowns.relations) == 1
+    simple &= not context.model.variables[node.name].states
     return (
         simple and node.law.value == "Certain" and bool(node.ports or node.projections) and is_integer(node.law.args[0])
     )
