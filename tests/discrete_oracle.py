@@ -4,6 +4,7 @@ from math import prod
 from types import SimpleNamespace
 
 import numpy as np
+from numpy.testing import assert_allclose
 from scipy.special import logsumexp
 
 from fgdsl.regions import discrete
@@ -203,3 +204,44 @@ def random_region(seed, tree=False, **kinds):
     return SimpleNamespace(
         items=items, weights=weights, variables=[bits, wide], tables=tables, sites=sites, queries=queries
     )
+
+
+class Exhaustive:
+    """A model's answers from its formula. Each unknown is given as (shape, number of states).
+
+    `log_weight` takes the unknowns by name, each with a last axis over all the configurations.
+    """
+
+    def __init__(self, log_weight, **unknowns):
+        sizes = [size for shape, size in unknowns.values() for _ in range(prod(shape))]
+        columns = iter(np.indices(sizes).reshape(len(sizes), -1))
+        self.sizes = {name: size for name, (_, size) in unknowns.items()}
+        self.values = {
+            name: np.array([next(columns) for _ in range(prod(shape))]).reshape(*shape, -1)
+            for name, (shape, _) in unknowns.items()
+        }
+        with np.errstate(divide="ignore"):
+            self.log_weights = log_weight(**self.values)
+        self.log_evidence, self.log_joint = logsumexp(self.log_weights), self.log_weights.max()
+        self.weights = np.exp(self.log_weights - self.log_evidence)
+
+    def _matches(self, name):
+        return self.values[name][..., None, :] == np.arange(self.sizes[name])[:, None]
+
+    def probs(self, name):
+        return self._matches(name) @ self.weights
+
+    def check(self, model, data):
+        """Compare `infer` and `most_probable`, and give the posterior."""
+        post, best = model.infer(data), model.most_probable(data)
+        assert post.exact and best.exact
+        assert_allclose([post.log_evidence, best.log_joint], [self.log_evidence, self.log_joint], atol=1e-9)
+        chosen = np.ones(len(self.weights), bool)
+        for name, values in self.values.items():
+            assert_allclose(post[name].probs, self.probs(name), atol=1e-10)
+            max_marginals = np.where(self._matches(name), self.log_weights, -np.inf).max(axis=-1)
+            assert_allclose(best.max_marginals[name], max_marginals, atol=1e-9)
+            codes = [post[name].states.index(state) for state in np.ravel(best[name]).tolist()]
+            chosen &= (values.reshape(len(codes), -1).T == codes).all(axis=1)
+        assert_allclose(self.log_weights[chosen], [self.log_joint], atol=1e-9)
+        return post
