@@ -149,7 +149,10 @@ class LogPoisson(Law):
     log_rate: Any
 
     def log_density(self, value: Any) -> Floats:
-        return value * self.log_rate - np.exp(self.log_rate) - _log_factorial(value)
+        linear = value * self.log_rate
+        if np.isnan(linear).any():  # no events at a rate of 0
+            linear = np.where(value == 0, 0.0, linear)
+        return linear - np.exp(self.log_rate) - _log_factorial(value)
 
     def moments(self) -> tuple[Any, Any]:
         return Poisson(np.exp(self.log_rate)).moments()

@@ -63,16 +63,18 @@ def values(law: Law, shape: Shape) -> tuple[Floats, Array]:
 
 def assemble_chances(shape: Shape, states: int, seen: Integers | None, *pieces: tuple[Any, Floats]) -> Floats:
     """Observed states are certain. Each piece holds the subscripts of some elements, and their probabilities."""
-    probabilities = np.zeros((*shape, states)) if seen is None else 1.0 * (seen[..., None] == np.arange(states))
+    probabilities = np.zeros((*shape, states))
     for key, piece in pieces:
         probabilities[key] = piece
+    if seen is not None:
+        np.copyto(probabilities, seen[..., None] == np.arange(states), where=seen[..., None] >= 0)
     return probabilities
 
 
 def assemble_values(shape: Shape, seen: Floats | None, piece: tuple[Any, tuple[Floats, Array]]) -> tuple[Floats, Array]:
     key, (probabilities, own) = piece
     states = own if seen is None else np.union1d(own, seen[~np.isnan(seen)]).astype(np.intp)
-    codes = None if seen is None else np.searchsorted(states, seen)
+    codes = None if seen is None else np.where(np.isnan(seen), -1, np.searchsorted(states, seen))
     return assemble_chances(shape, len(states), codes, (key, probabilities @ (own[:, None] == states))), states
 
 

@@ -57,6 +57,10 @@ def _index_of(names: Names, position: Node) -> str | None:
     return split(first)[0] if isinstance(first, Name) and shifted else None
 
 
+def _place(statement: Statement) -> tuple[int, int]:
+    return statement.span.line, statement.span.column
+
+
 def _positions(statement: Statement) -> list[Node]:
     """All subscripts in a statement, with each slice as its bounds."""
     found = [p for node in statement.walk() if isinstance(node, Subscript) for p in node.positions]
@@ -76,8 +80,8 @@ class _Miniature:
 
     def __init__(self, names: Names, group: set[str]) -> None:
         self.names, self.group = names, group
-        self.statements = [s for s in names.statements if s.name in group and s.kind not in ("in", "index")]
-        self.readers = [s for s in names.statements if any(name in group for name, _ in reads(s))]
+        self.statements = sorted((s for name in group for s in names.definitions[name]), key=_place)
+        self.readers = sorted({s for name in group for s in names.readers.get(name, ())}, key=_place)
         nodes = [n for s in self.statements + self.readers for p in _positions(s) for n in p.walk()]
         self.length = 3 + 2 * int(max((abs(n.value) for n in nodes if isinstance(n, Number)), default=0))
         ranks = {name: max(len(s.positions) for s in names.definitions[name]) for name in sorted(group)}

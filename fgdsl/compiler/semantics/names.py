@@ -46,6 +46,15 @@ class Names:
         return graph
 
     @cached_property
+    def readers(self) -> dict[str, list[Statement]]:
+        """The statements that read each name."""
+        found: dict[str, list[Statement]] = {}
+        for statement in self.statements:
+            for name, _ in reads(statement):
+                found.setdefault(name, []).append(statement)
+        return found
+
+    @cached_property
     def recursive(self) -> set[str]:
         """The variables that lie on a cycle of dependencies, as a chain does."""
         graph = self.dependencies

@@ -47,7 +47,8 @@ def type_model(names: Names, signature: Signature) -> TypedModel:
         if size.op != "length":
             checker.indices[statement.name].merge(checker.dim("", statement.span, size), statement.span)
 
-    relations = [_relation(checker, statement) for statement in names.statements if statement.kind != "index"]
+    stated = [s for s in names.statements if s.kind != "index" and s.name not in names.defaults]
+    relations = [_relation(checker, statement) for statement in stated]
     return TypedModel(
         {name: checker.variables[name] for name in names.definitions},
         checker.inputs,

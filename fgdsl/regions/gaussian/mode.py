@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from fgdsl.arrays import Floats
 from fgdsl.regions.gaussian.belief import Belief
-from fgdsl.regions.gaussian.factors import Query
 from fgdsl.regions.gaussian.independent import log_peak, precision_of, residuals
-from fgdsl.regions.gaussian.linear import Linear, Term, Variable, as_linear
+from fgdsl.regions.gaussian.linear import as_linear
 from fgdsl.regions.gaussian.plan import Plan
 from fgdsl.rules.normal import Noise
 
 
 def log_joint(plan: Plan, belief: Belief) -> float:
-    """The log weight of the definitions, observations and potentials. A relation without noise weighs 1."""
-    mode = {
-        variable: belief.marginal(Query(_whole(variable), False)).mean for variable in plan.form.variables
-    }.__getitem__
+    """The log weight of the definitions, observations and potentials. A relation without noise weighs 1.
+
+    The plan's queries are its whole variables.
+    """
+    mode = {query.projection.terms[0].variable: belief.marginal(query).mean for query in plan.form.queries}.__getitem__
     total = plan.log_constant
     for definition in plan.form.definitions:
         total += _log_density(definition.target.at(mode), definition.mean.at(mode), definition.noise)
@@ -32,8 +30,3 @@ def log_joint(plan: Plan, belief: Belief) -> float:
 def _log_density(value: Floats, mean: Floats, noise: Noise) -> float:
     error, var = residuals(value, as_linear(mean), noise)
     return log_peak(var, error.size) - float((error.offset**2 * precision_of(var)).sum()) / 2
-
-
-def _whole(variable: Variable) -> Linear:
-    term = Term(variable, np.ones((1, 1)), np.arange(variable.size)[:, None])
-    return Linear((variable.size,), (term,), np.zeros(1))
