@@ -82,7 +82,8 @@ class ChainSolver:
             self.sequence, _ = chain_schedule.with_parents_first(wanted, self.operations, definer)
         self.slots = slots = chain_schedule.allot(self.sequence, self.operations, definer)
         self.numbers = chain_schedule.numbers(self.batches)
-        self.is_scalar = slots.width <= 1 and not filtering and all(map(chain_scalar.serves, self.batches))
+        is_single = slots.width <= 1 and not filtering and definer[1:].min(initial=0) >= 0
+        self.is_scalar = is_single and all(map(chain_scalar.serves, self.batches))
         self.places, self.result_sizes = _places(self.batches)
 
         rows = sum(len(batch) * batch.rows for batch in self.batches)

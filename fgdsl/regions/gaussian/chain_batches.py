@@ -10,7 +10,7 @@ import numpy as np
 from fgdsl.arrays import Array, Floats, Integers, Shape, with_rank
 from fgdsl.regions.gaussian.chain_noise import decorrelate, roots
 from fgdsl.regions.gaussian.factors import Definition, Form, Observation, Port, Query
-from fgdsl.regions.gaussian.linear import Linear, Variable
+from fgdsl.regions.gaussian.linear import Linear, Variable, as_linear
 
 DEFINE, FLAT, OBSERVE, SITE, ASK = range(5)
 NOTHING = 0  # an element that is always zero; it stands for every read whose weight is zero
@@ -82,7 +82,7 @@ def lower(form: Form, elements: Elements, filtering: bool) -> list[Batch]:
     ]
     if filtering:
         others = [replace(batch, times=_times(batch)) for batch in others]
-    return [*definitions, *_flat(definitions, elements), *others]
+    return [*definitions, *_flat(definitions, elements), *others] or [_rows(ASK, None, as_linear(0.0), False, elements)]
 
 
 def projection_of(factor: Factor) -> Linear:
@@ -124,7 +124,7 @@ def _per_row(array: Array, shape: Shape, grouped: bool) -> Array:
     return _listed(array if grouped else array[..., None], plate, (rows,))
 
 
-def _rows(kind: int, factor: Factor, linear: Linear, grouped: bool, elements: Elements) -> Batch:
+def _rows(kind: int, factor: Factor | None, linear: Linear, grouped: bool, elements: Elements) -> Batch:
     """One operation per entry of `linear`, or if `grouped` per vector along its last axis."""
     plate, rows = _split_shape(linear.shape, grouped)
     all_reads, all_weights = [], []
