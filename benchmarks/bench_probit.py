@@ -1,6 +1,7 @@
 """Expectation propagation on regressions and Gaussian processes. statsmodels gives only a point estimate."""
 
 import tracemalloc
+from functools import partial
 
 import numpy as np
 from scipy.special import expit
@@ -34,22 +35,23 @@ def _fit(name, data, variable="beta"):
     return job
 
 
-def _beside_estimate(title, job, peer, estimate, goal, rows):
-    """The mean differs from the mode by an amount that falls with the number of rows."""
+def _beside_estimate(title, job, peer, build, goal, rows):
+    """Both sides go from the arrays, which they check, to the answer. The mean nears the mode as the rows grow."""
     seconds, (mean, cov, _) = best(job, 1.0)
-    peer_seconds, mode = best(lambda: estimate().params, 1.0, warm=rows < 10_000)
-    gap = np.max(np.abs(mean - mode) / np.sqrt(cov.diagonal()))
+    peer_seconds, fitted = best(lambda: build().fit(disp=0), 1.0, warm=rows < 10_000)
+    fit_seconds, _ = best(lambda: fitted.model.fit(disp=0), 0.5, warm=False)
+    gap = np.max(np.abs(mean - fitted.params) / np.sqrt(cov.diagonal()))
     assert gap < np.sqrt(len(mean) * 20 / rows)
-    return Row(title, seconds, peer, peer_seconds, goal, f"mean within {gap:.1g} sd of the mode")
+    note = f"mean within {gap:.1g} sd of the mode; ratio {fit_seconds / seconds:.2g} to the peer's fit() alone"
+    return Row(title, seconds, f"statsmodels {peer}(...).fit()", peer_seconds, goal, note)
 
 
 def _probit(rows, weights, goal):
     from statsmodels.api import Probit
 
     data = _probit_data(rows, weights)
-    model = Probit(data["z"], data["x"])
     title, job = f"probit, {rows:,} rows × {weights} weights", _fit("probit", data)
-    return _beside_estimate(title, job, "statsmodels Probit.fit", lambda: model.fit(disp=0), goal, rows)
+    return _beside_estimate(title, job, "Probit", lambda: Probit(data["z"], data["x"]), goal, rows)
 
 
 def probit():
@@ -78,7 +80,7 @@ def _glm(name, family, outcome):
         y = outcome(rng, u)
         job = _fit(f"{name}_regression", {"x": x, "y": y, "S": PRIOR})
         title = f"{name} regression, {rows:,} rows × {weights} weights"
-        yield _beside_estimate(title, job, "statsmodels GLM.fit", GLM(y, x, family).fit, 1, rows)
+        yield _beside_estimate(title, job, "GLM", partial(GLM, y, x, family), 1, rows)
 
 
 def logistic():

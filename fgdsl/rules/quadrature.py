@@ -1,6 +1,6 @@
 """Any function of one Gaussian real, by quadrature that adapts to the tilted density.
 
-A row goes through rules of rising cost until one passes its own error check: nine Gauss-Hermite points on the cavity,
+A row goes through rules of rising cost until one passes its own error check: Gauss-Hermite points on the cavity,
 a uniform grid that follows the tilted density, and adaptive panels. Functions are called with u of shape (Q, m) and
 their parameters cut to the same m rows. `cuts`, (C, n) or (C, 1) in any order, mark known kinks, jumps and peaks.
 """
@@ -23,7 +23,7 @@ from fgdsl.rules.quadrature_panels import integrate
 Stage = Callable[[Integrand], tuple[Floats, Mask]]
 
 CHUNK = 2048  # rows for the Hermite rule at once; the dearer rules take fewer
-DEAR_CHUNK = 256
+DEAR_CHUNK = 384
 CUT_REACH = 8.0  # deviations; a nearer cut needs panels
 AROUND_CUT = np.array([[-2.0], [-1.0], [1.0], [2.0]]) / 8  # deviations
 HORIZON = np.array([-54.0, 54.0])  # deviations; beyond them the square of no float has any weight
@@ -80,7 +80,7 @@ def _escalate(integrand: Integrand, fields: int, first: Stage, dearer: list[Stag
         for chunk, part in integrand.chunks(CHUNK):
             results[:, chunk], done[chunk] = first(part)
         for rule in dearer:
-            pending = np.flatnonzero(~done)
+            (pending,) = (~done).nonzero()
             for start in range(0, len(pending), DEAR_CHUNK):
                 rows = pending[start : start + DEAR_CHUNK]
                 results[:, rows], done[rows] = rule(integrand.take(rows))
@@ -91,7 +91,7 @@ def _first_tilt(factor: Integrand) -> tuple[Floats, Mask]:
     tilted, passed = smooth.hermite_tilt(factor)
     if factor.cuts.size:
         passed &= _clear_of_cuts(factor, tilted[0])
-    rows = np.flatnonzero(factor.certain())
+    (rows,) = factor.certain().nonzero()
     if len(rows):
         point = factor.take(rows)
         tilted[0, rows] = _defined(point.at(point.mean[None]), point, "the factor")

@@ -41,7 +41,9 @@ class Integrand(NamedTuple):
 
     def points(self, scores: Floats) -> Floats:
         """The points `scores` (Q,) deviations from each mean: (Q, m)."""
-        return self.mean + scores[:, None] * self.sd
+        points = scores[:, None] * self.sd
+        points += self.mean
+        return points
 
     def certain(self) -> Mask:
         """The rows whose Gaussian is a single point in floating point."""

@@ -23,11 +23,23 @@ class Rule(NamedTuple):
     checks: Floats
 
 
+class Grid(NamedTuple):
+    """A rule as two matrices, since products with them are quicker than broadcasting."""
+
+    powers: Floats  # (Q, 3): 1, x and x² at the nodes
+    sums: Floats  # (3 + checks, Q): give the moments 0 to 2, and the checks
+
+    @staticmethod
+    def of(rule: Rule) -> Grid:
+        powers = np.ascontiguousarray(polynomial.polyvander(rule.nodes, 2))
+        return Grid(powers, np.vstack([powers.T * rule.weights, rule.checks]))
+
+
 def _hermite_rule() -> Rule:
-    """Seven Gauss-Hermite nodes, whose interpolating polynomial must predict a probe in each far tail."""
-    nodes, weights = hermite_e.hermegauss(7)
+    """Gauss-Hermite nodes, whose interpolating polynomial must predict a probe in each far tail."""
+    nodes, weights = hermite_e.hermegauss(ORDER)
     probes = np.array([-6.3, 6.3])
-    predict = np.vander(probes, 7) @ np.linalg.inv(np.vander(nodes))
+    predict = np.vander(probes, ORDER) @ np.linalg.inv(np.vander(nodes))
     checks = np.hstack([predict, -np.eye(2)]) / 1e-4
     return Rule(np.append(nodes, probes), np.append(weights / weights.sum(), [0.0, 0.0]), checks)
 
@@ -51,15 +63,13 @@ def _under_normal(rule: Rule) -> Rule:
     return Rule(rule.nodes, rule.weights * density, rule.checks * density)
 
 
+ORDER = 11
 HERMITE = _hermite_rule()
-CENTRE = 3  # the Hermite node at 0
+CENTRE = ORDER // 2  # the Hermite node at 0
 HERMITE_SUMS = np.vstack([hermite_e.hermevander(HERMITE.nodes, 2).T * HERMITE.weights, HERMITE.checks])
 
 REACH = 8.0
-GRID, FINE_GRID = _grid_rule(REACH, 65), _grid_rule(REACH, 193)
-GRID_SUMS, FINE_SUMS = (
-    np.vstack([polynomial.polyvander(rule.nodes, 2).T * rule.weights, rule.checks]) for rule in (GRID, FINE_GRID)
-)
+GRID, FINE_GRID = Grid.of(_grid_rule(REACH, 65)), Grid.of(_grid_rule(REACH, 193))
 NORMAL_GRIDS = [_under_normal(_grid_rule(10.0, points)) for points in (81, 301)]
 MOVES = 12  # of the grid, for one row
 MARGIN = 3  # points kept on each side of the mass; a second mode so near may not show on the grid
@@ -68,7 +78,7 @@ NEGLIGIBLE = -26.0  # a log density, relative to the peak
 STENCIL = np.sin(np.linspace(-np.pi / 2, np.pi / 2, 9))
 TAYLOR = np.linalg.inv(polynomial.polyvander(STENCIL, 8))
 # The derivatives 0 to 2 of the powers of x, at the Hermite nodes.
-DERIVATIVES = [polynomial.polyval(HERMITE.nodes[:7], polynomial.polyder(np.eye(9), k)).T[:, k:] for k in range(3)]
+DERIVATIVES = [polynomial.polyval(HERMITE.nodes[:-2], polynomial.polyder(np.eye(9), k)).T[:, k:] for k in range(3)]
 RESCALINGS = 16  # of the stencil, for one row
 
 
@@ -88,7 +98,7 @@ def hermite_tilt(factor: Integrand) -> tuple[Floats, Mask]:
 
     rounding = np.abs(level) + np.abs(mean * tilted[1])
     faint = (shift * shift + np.abs(second) < 1e-6 * rounding) | (sd < 1e-8 * (1 + np.abs(mean)))
-    rows = np.flatnonzero(faint & (misfit <= 1))
+    (rows,) = (faint & (misfit <= 1)).nonzero()
     if len(rows):
         derivatives, found = _stencil_derivatives(factor.take(rows))
         tilted[1:, rows[found]] = derivatives[:, found]
@@ -104,7 +114,7 @@ def _stencil_derivatives(factor: Integrand) -> tuple[Floats, Mask]:
     coefficients, radius = _local_polynomial(factor)
     powers = np.ascontiguousarray(polynomial.polyvander(factor.sd / radius, 8).T)
     g, first, second = (at_nodes @ (coefficients[k:] * powers[: 9 - k]) for k, at_nodes in enumerate(DERIVATIVES))
-    shares = HERMITE.weights[:7, None] * np.exp(g)
+    shares = HERMITE.weights[:-2, None] * np.exp(g)
     shares /= shares.sum(axis=0)
     slope = (shares * first).sum(axis=0)
     curvature = -(shares * (second + (first - slope) ** 2)).sum(axis=0) / radius**2
@@ -124,7 +134,7 @@ def _local_polynomial(factor: Integrand) -> tuple[Floats, Floats]:
         fits = np.isfinite(rounding) & (size[-1] + size[-2] <= 1e-7 * size[2] + 1e3 * EPSILON * rounding)
         shrinking = np.isnan(radius[rows])
         coefficients[1:, rows[fits]], radius[rows[fits]] = fit[1:].compress(fits, axis=1), trial[fits]
-        faint = (size[2] < 1e-5 * rounding) & (size[1] < 0.1 * rounding) & size.any(axis=0)
+        faint = (size[2:].max(axis=0) < 1e-5 * rounding) & (size[1] < 0.1 * rounding) & size.any(axis=0)
         grow = fits & faint & (~shrinking | (attempt == 0))
         again = grow | (~fits & shrinking & (trial >= 32 * part.sd))
         rows, trial = rows[again], np.where(grow, trial * 8, trial / 8)[again]
@@ -136,7 +146,7 @@ def _local_polynomial(factor: Integrand) -> tuple[Floats, Floats]:
 def grid_tilt(factor: Integrand) -> tuple[Floats, Mask]:
     """For a smooth tilted density. Where it has one mode, the grid moves until it holds just that, and is refined."""
     centre, unit = factor.mean.copy(), factor.sd.copy()
-    tilted, passed, log_density = _tilt_on_grid(GRID.nodes, GRID_SUMS, factor, centre, unit)
+    tilted, passed, log_density = _tilt_on_grid(GRID, factor, centre, unit)
     if passed.all():
         return tilted, passed
     free = np.isfinite(factor.cuts).sum(axis=1) == 0  # a moved grid might lose a second mode at a cut
@@ -149,27 +159,22 @@ def grid_tilt(factor: Integrand) -> tuple[Floats, Mask]:
             break
         centre[rows] += unit[rows] * (lower + upper)[promising] / 2
         unit[rows] *= (upper - lower)[promising] / (2 * REACH)
-        tilted[:, rows], passed[rows], log_density = _tilt_on_grid(
-            GRID.nodes, GRID_SUMS, factor.take(rows), centre[rows], unit[rows]
-        )
+        tilted[:, rows], passed[rows], log_density = _tilt_on_grid(GRID, factor.take(rows), centre[rows], unit[rows])
     rows = np.flatnonzero(free & ~passed)
     if len(rows):
-        tilted[:, rows], passed[rows], _ = _tilt_on_grid(
-            FINE_GRID.nodes, FINE_SUMS, factor.take(rows), centre[rows], unit[rows]
-        )
+        tilted[:, rows], passed[rows], _ = _tilt_on_grid(FINE_GRID, factor.take(rows), centre[rows], unit[rows])
     return tilted, passed
 
 
-def _tilt_on_grid(
-    nodes: Floats, summation: Floats, factor: Integrand, centre: Floats, unit: Floats
-) -> tuple[Floats, Mask, Floats]:
+def _tilt_on_grid(grid: Grid, factor: Integrand, centre: Floats, unit: Floats) -> tuple[Floats, Mask, Floats]:
     """The tilt from the points centre + unit·nodes, its check, and the log density there relative to its peak."""
     offset, ratio = (centre - factor.mean) / factor.sd, unit / factor.sd
-    scores = offset + nodes[:, None] * ratio
-    log_density = factor.at(centre + nodes[:, None] * unit) - 0.5 * scores * scores
+    log_density = grid.powers @ np.array([offset * offset / -2, -offset * ratio, ratio * ratio / -2])
+    log_density += factor.at(grid.powers[:, :2] @ np.array([centre, unit]))
     peak = log_density.max(axis=0)
     log_density -= peak
-    sums = summation @ np.exp(np.maximum(log_density, -100.0))  # underflow is slow
+    density = np.maximum(log_density, -100.0)  # underflow is slow
+    sums = grid.sums @ np.exp(density, out=density)
     mass = sums[0]
     middle = sums[1] / mass
     shrink = (sums[2] / mass - middle * middle) * ratio * ratio
@@ -181,7 +186,7 @@ def _tilt_on_grid(
 def _better_window(log_density: Floats) -> tuple[Floats, Floats, Mask]:
     """The stretch of the grid that holds the mass, extended where that reaches an end, and whether to try it."""
     held = log_density > NEGLIGIBLE
-    step = GRID.nodes[1] - GRID.nodes[0]
+    step = 2 * REACH / (len(log_density) - 1)
     lower = np.where(held[0], -4 * REACH, -REACH + step * (held.argmax(axis=0) - MARGIN))
     upper = np.where(held[-1], 4 * REACH, REACH - step * (held[::-1].argmax(axis=0) - MARGIN))
     rises, falls = log_density[1:] > log_density[:-1], log_density[1:] < log_density[:-1]

@@ -44,8 +44,9 @@ def tilt(cavity: Moments, log_weights: Floats) -> Tilted:
         ratio /= mass
         narrowing = ratio * (ratio + score)
         tilted = Tilted(np.log(mass) + np.maximum(below, above), ratio * scale, narrowing / var, 1 - narrowing)
-        if not np.count_nonzero(hard := (mass < SMALL_MASS) | ~np.isfinite(narrowing)):
+        if mass.min(initial=1) >= SMALL_MASS and math.isfinite(np.vdot(narrowing, narrowing)):
             return tilted
+        hard = (mass < SMALL_MASS) | ~np.isfinite(narrowing)
         mended = _hard_rows(*(np.broadcast_to(column, hard.shape)[hard] for column in (mean, var, below, above)))
     tilted = Tilted(*map(np.asarray, tilted))
     for column, rows in zip(tilted, mended, strict=True):

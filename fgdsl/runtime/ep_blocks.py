@@ -24,7 +24,6 @@ from fgdsl.runtime.ep_steps import remaining_error
 
 FIRST_ROWS = 12  # per unknown, at least, in the smallest sample
 GROWTH = 7  # from one sample to the next
-LINK_PRECISION = 0.3  # about what a row of a probit, logit or log link adds
 FALTERING = 0.3  # sweeps that shrink the step by less give way to extrapolation
 
 
@@ -59,19 +58,11 @@ def sweep(plan: Plan, ledger: Ledger) -> Generator[Block, None, Belief | None]:
 
 
 def _warm_up(plan: Plan, ledger: Ledger) -> Generator[Block, None, Any]:
-    """Settle roughly on ever larger samples from all over the plate, so that the first sweep starts near the answer.
-
-    The smallest first tries the scale of a link function, since a bounded likelihood is slow to bring a belief back
-    from the width of its prior.
-    """
+    """Settle roughly on ever larger samples from all over the plate, so that the first sweep starts near the answer."""
     mode = "robust" if ledger.options.ep == "robust" else "auto"
     smallest, *larger = _strides(ledger.size, FIRST_ROWS * max(plan.form.size, 8))
-    sample = Ledger(plan.ports, _Rough(mode, max_iterations=12), smallest)
-    sample.sites[0] = LINK_PRECISION
+    sample = Ledger(plan.ports, _Rough(mode), smallest)
     belief = yield from _settle(plan, sample)
-    if not sample.converged:
-        sample = Ledger(plan.ports, _Rough(mode), smallest)
-        belief = yield from _settle(plan, sample)
     for stride in larger:
         last, sample = sample, Ledger(plan.ports, _Rough(mode), stride)
         sample.adopt(last)

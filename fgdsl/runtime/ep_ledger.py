@@ -14,7 +14,7 @@ from fgdsl.errors import InferenceError, element
 from fgdsl.regions.gaussian.factors import Port
 from fgdsl.regions.gaussian.plan import Limits
 from fgdsl.rules.messages import Moments, Site, Tilted
-from fgdsl.runtime.ep_sites import largest, matched
+from fgdsl.runtime.ep_sites import matched
 
 WEAK = 1e-6  # the precision that the starting sites share, where there is no proper belief without them
 
@@ -94,10 +94,10 @@ class Ledger:
         for port, tilted in block.tilted.items():
             site = matched(block.cavity(port), tilted, negative_share)
             log_weight = float(tilted.log_weight.sum())
-            if not math.isfinite(log_weight + largest(np.abs(site.weighted_mean))):
+            if not math.isfinite(log_weight + np.vdot(site.weighted_mean, site.weighted_mean)):
                 raise _refusal(port, block.rows(port), tilted, site)
             self.log_weights[port] += log_weight
-            if port not in self.informative and (site.precision.any() or site.weighted_mean.any()):
+            if port not in self.informative and any(map(np.count_nonzero, site)):
                 self.informative.add(port)
             yield port, site
 

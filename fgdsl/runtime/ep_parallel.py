@@ -11,16 +11,20 @@ import numpy as np
 from fgdsl.arrays import Floats
 from fgdsl.errors import InferenceError
 from fgdsl.regions.gaussian.belief import Belief, Improper
+from fgdsl.regions.gaussian.dense import DenseSolver
 from fgdsl.regions.gaussian.plan import Plan
 from fgdsl.rules.messages import Moments, Site
 from fgdsl.runtime.ep_ledger import Block, Ledger
-from fgdsl.runtime.ep_sites import deviation, largest, log_overlap, product, usable
+from fgdsl.runtime.ep_sites import deviation, largest, log_overlap, product, smallest, usable
 from fgdsl.runtime.ep_steps import Fallback, Mixer, remaining_error
 
 ROWS = 16384  # handed to the rules at a time
 SHORT_STEP = 1.0  # deviations; over such steps the iteration is nearly linear
 OVERSHOOT = 1.0  # the loss of log evidence for which a step that turns back is taken back
 RETREATS = 4
+TALL = 4  # rows per unknown, from which on a link's scale is tried first
+LINK_PRECISION = 0.3  # about what a row of a probit, logit or log link adds
+LINK_REACH = 3.0  # a bound on the average precision of such sites, and on how far they peak from the start
 RUNAWAY = 1e12  # a flat unknown whose variance grows so much has no proper posterior
 
 
@@ -62,7 +66,7 @@ class Sweeper:
 
     def sweep(self) -> Generator[Block, None, Belief]:
         ledger, fallback = self.ledger, Fallback[_State](self.ledger.negative_share)
-        state = previous = self._start()
+        state = previous = (yield from self._link_start()) or self._start()
         steps: list[float] = []
         while not ledger.finished:
             target = yield from self._proposed(state)
@@ -80,6 +84,27 @@ class Sweeper:
             self._check_bounded(state)
         ledger.sites = state.sites
         return state.belief
+
+    def _link_start(self) -> Generator[Block, None, _State | None]:
+        """A first sweep from the prior's mean with the width that a link function would leave, if the sites bear it out.
+
+        A bounded likelihood is slow to bring a belief back from the width of its prior, and dear to integrate there.
+        """
+        plan, ledger = self.plan, self.ledger
+        if not isinstance(plan.solver, DenseSolver) or ledger.size <= TALL * plan.form.size or ledger.sites.any():
+            return None
+        if self.options.damping is not None or self.options.max_iterations <= ledger.iterations + 2:
+            return None
+        centre = np.concatenate([plan.solver.centres(port) for port in plan.ports])
+        state = self._state(np.array([np.full(ledger.size, LINK_PRECISION), LINK_PRECISION * centre]))
+        if state is None:
+            return None
+        precision, weighted_mean = yield from self._proposed(state)
+        peak = (weighted_mean - precision * centre) / np.maximum(precision, 1e-100)
+        if max(np.abs(peak).sum(), precision.sum()) > LINK_REACH * ledger.size:
+            return None
+        peak = np.minimum(np.maximum(peak, -LINK_REACH), LINK_REACH)  # a large count would overshoot
+        return self._state(np.array([precision, precision * (centre + peak)]))
 
     def _start(self) -> _State:
         """From the sites at hand, else from those without their negative ones, else afresh."""
@@ -99,7 +124,7 @@ class Sweeper:
             return None
         site = Site(sites[0], sites[1])
         cavity = usable(cavities[0] if len(cavities) == 1 else Moments(*np.concatenate(cavities, axis=1)), site)
-        if cavity is None or largest(-site.precision * cavity.var) >= 1:
+        if cavity is None or smallest(site.precision * cavity.var) <= -1:
             return None
         marginal = product(cavity, site)
         return _State(sites, belief, cavity, marginal, deviation(marginal))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from fgdsl.arrays import Floats
@@ -50,8 +52,12 @@ def largest(values: Floats) -> float:
     return values.item(values.argmax()) if len(values) else 0.0
 
 
+def smallest(values: Floats) -> float:
+    return values.item(values.argmin()) if len(values) else 0.0
+
+
 def is_proper(cavity: Moments) -> bool:
-    return largest(-cavity.var) <= 0 and largest(cavity.var) < np.inf and largest(np.abs(cavity.mean)) < np.inf
+    return smallest(cavity.var) >= 0 and math.isfinite(np.vdot(cavity.var, cavity.mean))
 
 
 def usable(cavity: Moments, site: Site) -> Moments | None:

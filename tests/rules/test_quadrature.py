@@ -187,7 +187,7 @@ def test_refusals(log_factor, mean, var, complaint):
         quadrature.tilt(cavity(mean, var), log_factor)
 
 
-def test_a_narrow_cavity_costs_nine_points_a_row_and_only_the_wide_row_more():
+def test_a_narrow_cavity_costs_thirteen_points_a_row_and_only_the_wide_row_more():
     sizes = []
 
     def counted(u):
@@ -195,7 +195,7 @@ def test_a_narrow_cavity_costs_nine_points_a_row_and_only_the_wide_row_more():
         return logit(u)
 
     quadrature.tilt(cavity(np.linspace(-4, 4, 1000), [1.0] + [1e-3] * 999), counted)
-    assert sum(sizes) < 9100
+    assert sum(sizes) < 13_100
 
 
 def test_no_rows():

@@ -69,6 +69,11 @@ class DenseSolver:
         sample.designs = self.designs | {port: Design(port.projection, self.form, stride) for port in ports}
         return sample
 
+    def centres(self, port: Port) -> Floats:
+        """The port's means without any site. A flat unknown counts as 0."""
+        design, mean = self.designs[port], self.base[0].mean
+        return np.concatenate([np.empty(0), *(design.block(rows).at(mean) for rows in design.stretches())])
+
     def sited(self, sites: Sites) -> Sited:
         """Everything that is not in the base joint."""
         return self.base[1] + [(self.designs[port], site) for port, site in sites.items()]

@@ -14,7 +14,7 @@ from fgdsl.regions.gaussian.linear import Linear
 from fgdsl.regions.gaussian.threads import WIDE
 
 BLOCK_ROWS = 8192
-HEAVY = 1 << 16  # loadings in a block that is worth a thread
+HEAVY = 1 << 18  # loadings in a block that is worth a thread
 PANEL = 64
 GATHER_FLOPS = 30  # what BLAS gets done while numpy gathers one number of a row
 SCATTER_FLOPS = 200  # and while it reads or adds one number anywhere in a matrix
@@ -31,17 +31,21 @@ class Block:
     positions: Integers
     offset: Floats
     scattered: bool  # whether to work through the unknowns' own covariance, entry by entry
-    _at: tuple[Floats, Floats] | None = None  # the last argument and result
+    _at: tuple[Floats, Floats] | None = None  # the first argument, which is the one that recurs, and its result
     _loadings: tuple[Floats, Floats] | None = None
 
     def is_heavy(self, root: Floats) -> bool:
         return self.shared.shape[1] * root.shape[1] >= HEAVY and len(root) < WIDE and not self.scattered
 
     def at(self, x: Floats) -> Floats:
-        if self._at is None or self._at[0] is not x:
-            total = x[self.columns] @ self.shared + self.offset
-            self._at = x, total + np.einsum("jr,jr->r", self.values, x[self.positions]) if len(self.values) else total
-        return self._at[1]
+        if self._at and self._at[0] is x:
+            return self._at[1]
+        total = x[self.columns] @ self.shared
+        total += self.offset
+        if len(self.values):
+            total += np.einsum("jr,jr->r", self.values, x[self.positions])
+        self._at = self._at or (x, total)
+        return total
 
     def transposed(self, weights: Floats, size: int) -> Floats:
         """Σᵣ weights[r]·row r."""
@@ -60,9 +64,11 @@ class Block:
 
     def loadings(self, root: Floats) -> Floats:
         """(rank, rows): how the rows depend on ξ when x = root @ ξ."""
-        if self._loadings is None or self._loadings[0] is not root:
-            self._loadings = root, self._projected(root)
-        return self._loadings[1]
+        if self._loadings and self._loadings[0] is root:
+            return self._loadings[1]
+        loadings = self._projected(root)
+        self._loadings = self._loadings or (root, loadings)
+        return loadings
 
     def _projected(self, root: Floats) -> Floats:
         if not len(self.values):
@@ -190,9 +196,9 @@ def gram(rows: Floats, weights: Floats) -> Floats:
     if rows.size < BLOCK_ROWS:
         return (rows * weights).dot(rows.T)
     if weights.min() >= 0:
-        scaled = np.einsum("jr,r->jr", rows, np.sqrt(weights))
+        scaled = rows * np.sqrt(weights)
         return scaled.dot(scaled.T)  # numpy computes half of it; unlike @, dot always releases the interpreter
-    weighted, total = np.einsum("jr,r->jr", rows, weights), np.empty((len(rows), len(rows)))
+    weighted, total = rows * weights, np.empty((len(rows), len(rows)))
     for start in range(0, len(rows), PANEL):
         panel = slice(start, start + PANEL)
         total[start:, panel] = rows[start:].dot(weighted[panel].T)

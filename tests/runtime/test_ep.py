@@ -1,0 +1,100 @@
+"""The EP loop: its settings, its step control, and its two kinds of sweep."""
+
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+from examples_probit import EXAMPLES
+
+import fgdsl
+
+ROOT = Path(__file__).parents[2]
+ACCURACY = runpy.run_path(str(ROOT / "benchmarks" / "accuracy_ep.py"))
+EASY, WIDE, HARD = ACCURACY["SETTINGS"]
+PROBIT, CORRUPTED = (fgdsl.load(ROOT / "models" / f"{name}.fg") for name in ("probit", "corrupted_labels"))
+
+
+def example(name, rows):
+    return EXAMPLES[name](np.random.default_rng(0), rows)
+
+
+def assert_same_weights(post, other, tol=1e-5):
+    one, two = post["beta"], other["beta"]
+    np.testing.assert_allclose((one.mean - two.mean) / two.sd, 0, atol=tol)
+    np.testing.assert_allclose((one.cov - two.cov) / np.outer(two.sd, two.sd), 0, atol=tol)
+    assert post.log_evidence == pytest.approx(other.log_evidence, abs=tol)
+
+
+@pytest.mark.parametrize(("setting", "least"), [(EASY, 0.90), (WIDE, 0.70), (HARD, 0.78)])
+def test_corrupted_labels_converge_and_stay_wide_enough(setting, least):
+    accuracy = ACCURACY["measure"](setting, seeds=20)
+    assert len(accuracy.sd_ratio) == 20
+    assert np.median(accuracy.sd_ratio) >= least
+    assert np.median(accuracy.mean_error) < 0.15
+
+
+def test_the_robust_rule_is_narrower_and_plain_agrees_with_auto_on_easy_data():
+    data = ACCURACY["simulate"](EASY, 0)
+    auto, robust, plain = (CORRUPTED.infer(data, ep=ep) for ep in ("auto", "robust", "plain"))
+    assert_same_weights(plain, auto)
+    assert (robust["beta"].sd < 0.9 * auto["beta"].sd).all()
+
+
+def test_auto_says_when_it_gives_way_and_plain_refuses_there():
+    sets = (ACCURACY["simulate"](HARD, seed) for seed in range(100))
+    data = next(data for data in sets if "negative site precision" in CORRUPTED.infer(data).approximations[-1])
+    with pytest.raises(fgdsl.InferenceError, match='ep="plain" met an improper belief'):
+        CORRUPTED.infer(data, ep="plain")
+
+
+def test_the_default_finds_the_fixed_point_round_which_undamped_sweeps_cycle():
+    model, data = fgdsl.parse("b ~ Normal(0, var=100); y[i] ~ Probit(b)"), {"y": np.ones(50)}
+    b = model.infer(data)["b"]
+    np.testing.assert_allclose([b.mean, b.var], [9.8714, 10.718], rtol=1e-4)
+    with pytest.warns(fgdsl.ConvergenceWarning):
+        assert not model.infer(data, damping=0.0).converged
+
+
+@pytest.mark.parametrize("rows", [50, 20_000])
+@pytest.mark.parametrize("tol", [1e-2, 1e-6])
+def test_the_error_left_is_within_tol(rows, tol):
+    data = example("probit", rows)
+    assert_same_weights(PROBIT.infer(data, tol=tol), PROBIT.infer(data, tol=1e-11), tol)
+
+
+@pytest.mark.parametrize("rows", [50, 20_000])
+@pytest.mark.parametrize("sweeps", [1, 3, 12])
+def test_tol_zero_runs_every_sweep(rows, sweeps):
+    with pytest.warns(fgdsl.ConvergenceWarning):
+        assert PROBIT.infer(example("probit", rows), tol=0, max_iterations=sweeps).iterations == sweeps
+
+
+@pytest.mark.parametrize("name", ["probit", "corrupted_labels", "poisson_regression"])
+def test_blocks_of_sorted_rows_reach_the_fixed_point_of_damped_sweeps(name):
+    model, data = fgdsl.load(ROOT / "models" / f"{name}.fg"), example(name, 35_000)
+    order = np.argsort(data["x"][:, 0])
+    data = {key: value[order] if np.ndim(value) else value for key, value in data.items()}
+    post = model.infer(data, query=["beta"])
+    assert post.iterations <= 6
+    assert_same_weights(post, model.infer(data, query=["beta"], damping=0.2))
+
+
+def test_a_flat_prior_is_the_limit_of_a_wide_one_unless_the_labels_separate():
+    flat, data = fgdsl.parse("beta[k] in Real; z[i] ~ Probit(dot(x[i], beta))"), example("probit", 60)
+    wide = PROBIT.infer(data | {"S": 1e10})["beta"]
+    beta = flat.infer({"x": data["x"], "z": data["z"]})["beta"]
+    np.testing.assert_allclose([beta.mean, beta.sd], [wide.mean, wide.sd], rtol=1e-5)
+    with pytest.raises(fgdsl.InferenceError, match="improper"):
+        flat.infer({"x": data["x"], "z": data["x"][:, 0] > 0})
+
+
+def test_no_rows_leave_the_prior():
+    post = PROBIT.infer({"x": np.empty((0, 2)), "z": np.empty(0), "S": 3.0})
+    np.testing.assert_allclose(post["beta"].cov, 3 * np.eye(2))
+    assert post.log_evidence == 0
+
+
+def test_an_impossible_row_is_named():
+    with pytest.raises(fgdsl.InferenceError, match=r"y\[1\] is impossible"):
+        fgdsl.parse("b ~ Normal(0, var=1); y[i] = b * x[i] > 1").infer({"x": [1.0, 0.0], "y": [1, 1]})
