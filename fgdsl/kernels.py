@@ -24,6 +24,7 @@ def kernel(function: Callable[..., Any], *, inline: bool = False) -> Any:
         "error_model": "numpy",
         "fastmath": {"reassoc", "contract", "nsz"},
         "inline": "always" if inline else "never",
+        "no_cfunc_wrapper": True,
     }
     try:
         return numba.njit(function, cache=True, **options)

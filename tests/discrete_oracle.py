@@ -137,6 +137,18 @@ class Enumeration:
         matches = self.states(elements)[..., None, :] == np.arange(len(elements.states))[:, None]
         return np.where(matches, self.log_weights, -np.inf).max(axis=-1)
 
+    def check_draws(self, draws):
+        """Draws {whole Elements: (count, *shape)} of all declared variables fall on configurations as they should."""
+        drawn, listed = np.zeros(len(next(iter(draws.values()))), int), np.zeros(self.count, int)
+        for elements, states in draws.items():
+            for position in np.ndindex(elements.shape):
+                drawn = drawn * len(elements.states) + states[(slice(None), *position)]
+                listed = listed * len(elements.states) + self.states(elements)[position]
+        weights = np.exp(self.log_weights - self.log_evidence)[np.argsort(listed)]
+        assert (weights[drawn] > 0).all()
+        gaps = np.cumsum(np.bincount(drawn, minlength=self.count) / len(drawn) - weights)
+        assert abs(gaps).max() < 2.4 / len(drawn) ** 0.5  # Kolmogorov's bound, passed with chance 1 - 2e-5
+
     def log_weight_of(self, best):
         """Of the configuration {whole Elements: state numbers}."""
         chosen = np.ones(self.count, bool)

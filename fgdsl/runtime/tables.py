@@ -13,6 +13,7 @@ from fgdsl.errors import InferenceError
 from fgdsl.regions import discrete
 from fgdsl.regions.discrete.factors import Elements, Site, Together
 
+SAMPLED = 4096  # rows in which a short range of values is likely to show in full
 COPIES = 4  # of a table, that computing it may take
 
 
@@ -30,17 +31,23 @@ def together(elements: Elements, axes: int) -> Together:
 
 def states(*ports: Elements | Together, plate: Shape) -> list[Array]:
     """Each port's states along an axis of its own, before the plate's axes."""
-    groups = [(port.elements, port.own) if isinstance(port, _Block) else (port, ()) for port in ports]
-    bits = sum(math.prod(own) * math.log2(max(len(elements.states), 1)) for elements, own in groups)
-    widest = max(math.prod(own) for _, own in groups)
-    if bits + math.log2(8 * COPIES * max(math.prod(plate), widest, 1)) > math.log2(MEMORY_LIMIT):
-        names = ", ".join(dict.fromkeys(elements.variable.name for elements, _ in groups))  # type: ignore[union-attr]
+    bits, widest, shapes = 0.0, 1, []
+    for number, port in enumerate(ports, 1):
+        own = port.own if isinstance(port, _Block) else ()
+        bits += math.prod(own) * math.log2(len(_elements(port).states) or 1)
+        widest = max(widest, math.prod(own))
+        shapes.append((-1,) + (1,) * (len(ports) - number + len(plate)) + own)
+    if bits > math.log2(MEMORY_LIMIT / (8 * COPIES * max(math.prod(plate), widest))):
+        names = ", ".join(dict.fromkeys(_elements(port).variable.name for port in ports))
         raise InferenceError(
             f"a table over {names} would have 2^{bits:.0f} states for each of {math.prod(plate):,} rows, which is too "
             "large for memory; split the statement into ones that each read fewer unknowns"
         )
-    after = [(1,) * (len(ports) - 1 - number + len(plate)) for number in range(len(ports))]
-    return [port.states.reshape(-1, *ones, *own) for port, ones, (_, own) in zip(ports, after, groups, strict=True)]
+    return [port.states.reshape(shape) for port, shape in zip(ports, shapes, strict=True)]
+
+
+def _elements(port: Elements | Together) -> Elements:
+    return port.elements if isinstance(port, Together) else port
 
 
 def site(plate: Shape, *ports: Elements | Together, **keywords: Any) -> Site:
@@ -52,6 +59,8 @@ def site(plate: Shape, *ports: Elements | Together, **keywords: Any) -> Site:
 
 def distinct(*columns: Integers) -> tuple[Integers, ...]:
     """For each row the number of its combination of values, and then each column's value in every combination."""
+    if len(columns) == 1 and (values := _unbroken_range(columns[0])) is not None:
+        return columns[0] - values[0] if values[0] else columns[0], values
     shifted = [column + 1 for column in columns]  # a missing observation is -1
     sizes = tuple(int(column.max(initial=0)) + 1 for column in shifted)
     if math.prod(sizes) > max(4 * max(column.size for column in columns), 4096):
@@ -62,3 +71,14 @@ def distinct(*columns: Integers) -> tuple[Integers, ...]:
     used = np.zeros(math.prod(sizes), bool)
     used[numbers] = True
     return (np.cumsum(used) - 1).take(numbers), *(found - 1 for found in np.unravel_index(used.nonzero()[0], sizes))
+
+
+def _unbroken_range(column: Integers) -> Integers | None:
+    """All numbers from the column's least to its largest, if a quick look finds each of them in it."""
+    if not column.size:
+        return None
+    least, most = int(column.min()), int(column.max())
+    if most - least >= SAMPLED:
+        return None
+    found = np.bincount(column.ravel()[:SAMPLED] - least)
+    return np.arange(least, most + 1) if np.count_nonzero(found) > most - least else None

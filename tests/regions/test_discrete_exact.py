@@ -10,6 +10,7 @@ from fgdsl.errors import InferenceError
 from fgdsl.regions import discrete
 from fgdsl.regions.discrete.factors import Elements, Query, Site, Table
 
+DRAWS = 5000
 SCALES = [1.0, 900.0]  # the second underflows, and is done in logs
 
 
@@ -44,6 +45,8 @@ def compare(items, backend, weights=None, tasks=("sum", "max")):
                 close(belief.max_marginal(v), oracle.max_marginal(v))
             continue
         assert belief.log_evidence == pytest.approx(oracle.log_evidence, abs=1e-9)
+        draws = belief.sample(DRAWS, np.random.default_rng(0))
+        oracle.check_draws({v: draws[v.variable.name] for v in variables})
         filtering = task == "filter"
         for v in variables:
             expected = np.moveaxis(oracle.filtered(discrete.query(v)), 0, -1) if filtering else oracle.marginal(v)
@@ -100,6 +103,15 @@ def random_chain(rng, **kinds):
 @pytest.mark.parametrize("seed", range(60))
 def test_chains(seed, backend):
     compare(random_chain(np.random.default_rng(seed), scale=SCALES[seed % 2]), backend)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_chains_with_two_tables_on_a_link(seed):
+    rng = np.random.default_rng(seed)
+    s = discrete.variable("s", (5,), np.arange(3), time_axis=0)
+    shared = discrete.table(random_weights(rng, (3, 3)), s[:-1], s[1:])
+    other = random_table(rng, *(s[:-1], s[1:])[:: rng.choice([-1, 1])])
+    compare([s, *[shared, other][:: rng.choice([-1, 1])]], "chain", tasks=["sum", "max", "filter"])
 
 
 @pytest.mark.parametrize("seed", range(60))

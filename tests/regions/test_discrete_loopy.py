@@ -402,3 +402,12 @@ def test_shifted_subscripts_are_an_edge_list():
     marginals, bethe = flooding(evidence.reshape(2, -1), same[..., None], *grid(30))
     assert_allclose(belief.marginal(s).ravel(), marginals, rtol=1e-8)
     assert belief.log_evidence == pytest.approx(bethe, rel=1e-10)
+
+
+def test_draws_follow_the_marginals():
+    region = random_region(1, zeros=0.0)
+    belief = discrete.plan(*region.items, backend="loopy").solve(options(), region.weights)
+    draws = belief.sample(20_000, np.random.default_rng(0))
+    assert list(draws) == ["bit", "s"]
+    for v in region.variables:
+        assert_allclose(np.eye(len(v.states))[draws[v.variable.name]].mean(axis=0), belief.marginal(v), atol=0.015)

@@ -8,6 +8,7 @@ from itertools import accumulate
 from math import prod
 
 import numpy as np
+from numpy.random import Generator
 
 from fgdsl.arrays import Array, Floats, Integers
 from fgdsl.regions.discrete.factors import Elements, Factor, Query, Site, Table
@@ -42,6 +43,20 @@ class Belief:
         number = self._lowered.place[elements.variable]
         first, length, _ = self._layout.runs[number]
         return _picked(elements, self._layout.variables[number].unfold(self._best[:, first : first + length]))
+
+    def sample(self, count: int, rng: Generator) -> dict[str, Integers]:
+        """Each declared variable's state numbers (count, *shape), drawn given all the factors, also when filtering.
+
+        The draws are joint on an exact back end. The loopy one draws each element from its marginal.
+        """
+        draws, layout = self._solution.sample(count, rng).transpose(1, 2, 0), self._layout
+        return {
+            variable.name: np.moveaxis(split.unfold(draws[:, first : first + length], (count,)), -1, 0)
+            for variable, split, (first, length, _) in zip(
+                self._lowered.place, layout.variables, layout.runs, strict=True
+            )
+            if not variable.definition
+        }
 
     def joint(self, query: Query) -> Floats:
         """(*sizes, *plate), or (*sizes, wanted rows): probabilities."""

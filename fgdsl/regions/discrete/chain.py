@@ -8,9 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
+from math import prod
 from typing import Any
 
 import numpy as np
+from numpy.random import Generator
 
 from fgdsl.arrays import Array, Floats, Integers
 from fgdsl.kernels import both, split
@@ -20,7 +22,7 @@ from fgdsl.regions.discrete.form import Block, Exact, Form, Impossible, Options,
 from fgdsl.regions.discrete.semiring import FINE, LOG, MAX, SCALED
 
 THREADED_WORK = 400_000  # multiplications that are worth a second thread
-UNROLLED_STATES, UNROLLED_LENGTH = 16, 500_000  # a chain this narrow and long gets kernels compiled for its size
+LANES = (32, 8, 4, 2, 1)  # vector lengths, each with its own compiled kernels
 CACHED_ENTRIES = 1 << 15
 
 
@@ -30,7 +32,7 @@ class Solver:
         self.size = next(run.states for run in form.runs if run.length)
         self.length = form.batch * form.node_count
         self.summary = f"chain of {self.length} steps with {self.size} states"
-        self.pairs = [block for block in form.tables if len(block.nodes) == 2]
+        self.pairs = _merged([block for block in form.tables if len(block.nodes) == 2])
         self.singles = [block for block in form.tables if len(block.nodes) == 1]
         if form.clamps is not None:
             self.singles.append(Block((np.arange(form.node_count),), clamp_weights(self.size), form.clamps + 1))
@@ -53,20 +55,20 @@ class Solver:
 
     def by_node(self, array: Array) -> Array:
         """From (T, ...) to (batch, nodes, ...)."""
-        array = array.reshape(self.form.batch, -1, *array.shape[1:])
+        array = array.reshape(self.form.batch, self.form.node_count, *array.shape[1:])
         return array if self.position is None else array.take(self.position, axis=1)
 
     def chain(self, mode: int) -> Chain:
-        size, pairs = self.size, np.zeros((2 + 2 * _distinct(self.pairs), self.size, self.size))
+        size, pairs = self.size, _aligned((2 + 2 * _distinct(self.pairs), self.size, self.size), 0.0)
         first = 2
         for block in self.pairs:
             stop = first + 2 * block.log_weights.shape[-1]
             pairs[first:stop:2], pairs[first + 1 : stop : 2] = block.log_weights.transpose(2, 0, 1), block.log_weights.T
             first = stop
         emit, singles = self._singles()
-        unrolled = (0,) * size if size <= UNROLLED_STATES and self.length >= UNROLLED_LENGTH else ()
+        lanes = (0,) * next(count for count in LANES if count <= size)
         pair_shifts = _shift(mode, pairs.reshape(-1, size * size))
-        return Chain(self.link, pairs, pair_shifts, emit, singles, _shift(mode, singles), unrolled)
+        return Chain(self.link, pairs, pair_shifts, emit, singles, _shift(mode, singles), lanes)
 
     def _singles(self) -> tuple[Array, Floats]:
         batch, used = self.form.batch, 1 + _distinct(self.singles)
@@ -131,12 +133,15 @@ class _Passes(Exact):
         self.solver, self.mode, self.chain = solver, mode, solver.chain(mode)
         self.length, self.middle = solver.length, solver.length // 2
         self.one = 1.0 if mode == SCALED else 0.0
-        self.store = np.empty((self.length, solver.size))
         self.sweep = kernels.sweep_scaled if mode == SCALED else partial(kernels.sweep_logs, mode)
 
+    @cached_property
+    def store(self) -> Floats:
+        return np.empty((self.length, self.solver.size))
+
     def start(self) -> Floats:
-        """A flat message and room to work, in memory that shares no cache line with another thread's."""
-        return np.full((19, self.solver.size), self.one)[8:11]
+        """A flat message and room to work."""
+        return _aligned((3, self.solver.size), self.one)
 
     def run(self, one: Callable[[], Any], other: Callable[[], Any]) -> tuple[Any, Any]:
         work = self.length * (self.solver.size**2 + 32)
@@ -195,6 +200,11 @@ class _Sum(_Passes):
     def marginals(self) -> Floats:
         return self._by_node.reshape(self.solver.form.batch, -1)
 
+    def sample(self, count: int, rng: Generator) -> Integers:
+        states = np.empty((self.length, count), np.intp)
+        kernels.draw(self.mode, self.chain, self._forward, rng.random(states.shape), self.start(), states)
+        return self.solver.by_node(states).transpose(2, 0, 1)
+
     def joint(self, query: int) -> Floats:
         scope, batch = self.solver.form.queries[query], self.solver.form.batch
         if len(scope) == 1:
@@ -229,25 +239,27 @@ class _Sum(_Passes):
 class _Best(_Passes):
     def __init__(self, solver: Solver, mode: int) -> None:
         super().__init__(solver, mode)
-        self.inward()
-        chain, middle, store = self.chain, self.middle, self.store
-        self.states = states = np.empty(self.length, np.intp)
-        if (self.ahead[0] + chain.singles[chain.emit[middle]] + store[middle]).max() == -np.inf:
-            self.check(middle)
-        kernels.trace(chain, middle, middle + 1, 1, self.ahead[0], store, states)
-        link = chain.link[middle] ^ 1
-        back = chain.pairs[link, states[middle]]
-        fixed = np.where(np.arange(solver.size) == states[middle], 0.0, -np.inf)
-        right, left = self.run(
-            partial(kernels.trace, chain, middle, self.length, 1, fixed, store, states),
-            partial(kernels.trace, chain, middle - 1, -1, -1, back, store, states),
+        chain, middle, ahead, behind = self.chain, self.middle, self.start(), self.start()
+        sources, self.states = np.empty((self.length, solver.size), np.uint16), np.empty(self.length, np.intp)
+        (left, status), (right, other) = self.run(
+            partial(kernels.sweep_best, chain, 0, middle, 1, ahead, sources),
+            partial(kernels.sweep_best, chain, self.length - 1, middle, -1, behind, sources),
         )
-        self.log_weight = float(left + right + chain.pair_shifts[link] + (back[states[middle - 1]] if middle else 0.0))
+        self.check(status, other)
+        meeting = ahead[0] + chain.singles[chain.emit[middle]] + behind[0]
+        self.states[middle] = state = meeting.argmax()
+        self.check(middle if meeting[state] == -np.inf else FINE)
+        self.log_weight = float(left + right + meeting[state] + chain.single_shifts[chain.emit[middle]])
+        self.run(
+            partial(kernels.trace, sources, middle + 1, self.length, 1, self.states),
+            partial(kernels.trace, sources, middle - 1, -1, -1, self.states),
+        )
 
     @cached_property
     def _max_marginals(self) -> Floats:
+        self.inward()
         self.outward()
-        self.store += self.log_weight
+        np.add(self.store, self.log_weight, out=self.store)
         return self.solver.by_node(self.store).reshape(self.solver.form.batch, -1)
 
     def marginals(self) -> Floats:
@@ -255,6 +267,36 @@ class _Best(_Passes):
 
     def best(self) -> Integers:
         return self.solver.by_node(self.states)
+
+
+def _merged(pairs: list[Block]) -> list[Block]:
+    """Add a block's tables to those of an earlier one on the same links, where one of the two has a single table."""
+    merged: list[Block] = []
+    for block in pairs:
+        for number, other in enumerate(merged):
+            if (total := _sum_of(other, block)) is not None:
+                merged[number] = total
+                break
+        else:
+            merged.append(block)
+    return merged
+
+
+def _sum_of(one: Block, other: Block) -> Block | None:
+    one, other = sorted((one, other), key=lambda block: block.log_weights.shape[-1])
+    if one.log_weights.shape[-1] == 1:
+        for nodes, log_weights in ((one.nodes, one.log_weights), (one.nodes[::-1], one.log_weights.swapaxes(0, 1))):
+            if all(map(np.array_equal, nodes, other.nodes)):
+                return other._replace(log_weights=other.log_weights + log_weights)
+    return None
+
+
+def _aligned(shape: tuple[int, ...], value: float) -> Floats:
+    """An array that starts a cache line, so that vectors do not straddle two, and shares none with another thread."""
+    size = prod(shape)
+    room = np.full(size + 24, value)
+    first = 8 + -room.ctypes.data % 64 // 8
+    return room[first : first + size].reshape(shape)
 
 
 def _plain(array: Integers) -> Integers:

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
 
 from fgdsl.arrays import Array, Floats, Integers
-from fgdsl.regions.discrete.semiring import FINE, LOG, MAX, NEGLIGIBLE, SCALED, UNDERFLOW, borrowing, fused
+from fgdsl.regions.discrete.semiring import FINE, LOG, MAX, NEGLIGIBLE, SCALED, UNDERFLOW, borrowing, fused, nested
 
 LOG_FLOOR = -700.0  # scaled weights that are not 0 are raised to this, so that true zeros can be told apart
 FLOOR = 1e-303  # a little above exp(LOG_FLOOR)
@@ -24,7 +28,7 @@ class Chain(NamedTuple):
     emit: Array  # (T,): the table on position t
     singles: Floats  # (distinct, K)
     single_shifts: Floats
-    unrolled: tuple[int, ...]  # empty, or K long: a tuple's length is known to the compiler, which then unrolls
+    lanes: tuple[int, ...]  # as long as the vectors in which products are formed: the compiler knows a tuple's length
 
 
 @borrowing
@@ -48,14 +52,15 @@ def walk_paths(left: Integers, right: Integers, neighbours: Integers, position: 
 @borrowing
 def place_pairs(link: Array, batch: int, left: Integers, right: Integers, which: Integers, first: int) -> bool:
     """Enter a block's tables in `link`, if each row joins neighbouring positions that are not yet joined."""
-    length = (len(link) - 1) // batch
+    length, step = (len(link) - 1) // batch, np.uintp(which.shape[1] > 1)
     for copy in range(batch):
-        choice = which[min(copy, len(which) - 1)]
-        for row in range(len(left)):
-            t = copy * length + max(left[row], right[row])
-            if abs(left[row] - right[row]) != 1 or link[t] != 0:
+        choice, own = which[min(copy, len(which) - 1)], link[copy * length :]
+        for row in range(np.uintp(len(left))):
+            a, b = left[row], right[row]
+            t = np.uintp(max(a, b))
+            if abs(a - b) != 1 or own[t] != 0:
                 return False
-            link[t] = 2 * (first + choice[min(row, len(choice) - 1)]) + (left[row] > right[row])
+            own[t] = 2 * (first + choice[row * step]) + (a > b)
     return True
 
 
@@ -64,11 +69,11 @@ def place_singles(
     emit: Array, batch: int, positions: Integers, which: Integers, first: int, singles: Floats, given: int, used: int
 ) -> int:
     """Enter a block's tables in `emit`. Tables that meet are added up in a new one, after the `given` ones."""
-    length = len(emit) // batch
+    length, step = len(emit) // batch, np.uintp(which.shape[1] > 1)
     for copy in range(batch):
         choice = which[min(copy, len(which) - 1)]
-        for row in range(len(positions)):
-            t, table = copy * length + positions[row], first + choice[min(row, len(choice) - 1)]
+        for row in range(np.uintp(len(positions))):
+            t, table = np.uintp(copy * length + positions[row]), first + choice[row * step]
             old = emit[t]
             if old == 0:
                 emit[t] = table
@@ -100,42 +105,79 @@ def _largest(values: Floats, size: int) -> float:
     return top
 
 
-@fused
-def _multiply(weights: Floats, pair: Floats, out: Floats, size: int) -> None:
-    """out = weights @ pair, four rows at a time."""
-    for j in range(size):
-        out[j] = 0.0
-    for group in range(size // 4):
-        i = 4 * group
-        a, b, c, d = weights[i], weights[i + 1], weights[i + 2], weights[i + 3]
-        for j in range(size):
-            out[j] += a * pair[i, j] + b * pair[i + 1, j] + c * pair[i + 2, j] + d * pair[i + 3, j]
-    for i in range(size - size % 4, size):
-        a = weights[i]
-        for j in range(size):
-            out[j] += a * pair[i, j]
+@intrinsic
+def _strip(
+    typing: Any, logs: Any, weights: Any, pair: Any, out: Any, sources: Any, size: Any, first: Any, lanes: Any
+) -> Any:
+    """Columns `first:first + len(lanes)` of `out = weights @ pair`.
+
+    With `logs` it takes the largest term in place of the sum, and writes that term's row to `sources` unless this is
+    None. It spells out vector instructions, because LLVM leaves loops as short as these scalar.
+    """
+    floats, shorts, places = (ir.VectorType(t, len(lanes)) for t in (ir.DoubleType(), ir.IntType(16), ir.IntType(32)))
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        size, first = arguments[5:7]
+
+        def address(argument: int, index: Any, kind: Any) -> Any:
+            array = context.make_array(signature.args[argument])(context, builder, arguments[argument])
+            return builder.bitcast(builder.gep(array.data, [index]), kind.as_pointer())
+
+        def spread(value: Any, kind: Any) -> Any:
+            single = builder.insert_element(kind(None), value, size.type(0))
+            return builder.shuffle_vector(single, single, places(None))
+
+        def term(i: Any) -> tuple[Any, Any]:
+            weight = spread(builder.load(address(1, i, floats.element)), floats)
+            row = builder.load(address(2, builder.add(builder.mul(i, size), first), floats), align=8)
+            times = builder.fadd if logs.literal_value else builder.fmul
+            return times(weight, row), spread(builder.trunc(i, shorts.element), shorts)
+
+        def plus(one: tuple[Any, ...], other: tuple[Any, ...]) -> tuple[Any, ...]:
+            if not logs.literal_value:
+                return builder.fadd(one[0], other[0]), one[1]
+            larger = builder.fcmp_ordered(">", other[0], one[0])
+            return tuple(builder.select(larger, b, a) for a, b in zip(one, other, strict=True))
+
+        def add(part: tuple[Any, ...]) -> None:
+            for value, slot in zip(plus(tuple(map(builder.load, total)), part), total, strict=True):
+                builder.store(value, slot)
+
+        nothing = floats([-np.inf if logs.literal_value else -0.0] * len(lanes)), shorts(None)
+        total, grouped = [cgutils.alloca_once_value(builder, v) for v in nothing], builder.and_(size, size.type(-4))
+        with cgutils.for_range_slice(builder, size.type(0), grouped, size.type(4)) as (i, _):
+            a, b, c, d = (term(builder.add(i, size.type(n))) for n in range(4))
+            add(plus(plus(a, b), plus(c, d)))
+        with cgutils.for_range(builder, size, start=grouped) as loop:
+            add(term(loop.index))
+        builder.store(builder.load(total[0]), address(3, first, floats), align=8)
+        if sources != types.none:
+            builder.store(builder.load(total[1]), address(4, first, shorts), align=2)
+
+    if not isinstance(logs, types.BooleanLiteral):
+        return None
+    return types.none(logs, weights, pair, out, sources, types.intp, types.intp, lanes), emit
 
 
 @fused
-def _larger(a: float, b: float) -> float:
-    return a if a > b else b
+def _multiply(weights: Floats, pair: Floats, out: Floats, size: int, lanes: tuple[int, ...]) -> None:
+    """out = weights @ pair. The last strip may overlap the one before it."""
+    for first in range(0, size, len(lanes)):
+        _strip(False, weights, pair, out, None, size, min(first, size - len(lanes)), lanes)
 
 
 @fused
-def _multiply_logs(mode: int, weights: Floats, pair: Floats, out: Floats, size: int) -> None:
+def _maximise(
+    weights: Floats, pair: Floats, out: Floats, sources: Array | None, size: int, lanes: tuple[int, ...]
+) -> None:
+    for first in range(0, size, len(lanes)):
+        _strip(True, weights, pair, out, sources, size, min(first, size - len(lanes)), lanes)
+
+
+@fused
+def _multiply_logs(mode: int, weights: Floats, pair: Floats, out: Floats, size: int, lanes: tuple[int, ...]) -> None:
     """The same product of log weights: the largest term, and for a sum the others relative to it."""
-    for j in range(size):
-        out[j] = -np.inf
-    for group in range(size // 4):
-        i = 4 * group
-        a, b, c, d = weights[i], weights[i + 1], weights[i + 2], weights[i + 3]
-        for j in range(size):
-            top = _larger(_larger(a + pair[i, j], b + pair[i + 1, j]), _larger(c + pair[i + 2, j], d + pair[i + 3, j]))
-            out[j] = _larger(top, out[j])
-    for i in range(size - size % 4, size):
-        a = weights[i]
-        for j in range(size):
-            out[j] = _larger(a + pair[i, j], out[j])
+    _maximise(weights, pair, out, None, size, lanes)
     for j in range(size if mode == LOG else 0):
         total = 0.0
         for i in range(size):
@@ -146,7 +188,7 @@ def _multiply_logs(mode: int, weights: Floats, pair: Floats, out: Floats, size: 
             out[j] += np.log(total)
 
 
-@borrowing
+@nested
 def _lost(before: Floats, single: Floats, pair: Floats, after: Floats) -> bool:
     """Whether a state that can be reached has too small a weight to be trusted."""
     for j in range(len(after)):
@@ -166,7 +208,7 @@ def sweep_scaled(
     The message into each position is stored, or with `combine` turns the stored one into the marginal.
     """
     message, weights, after = work[0], work[1], work[2]
-    size, log_scale = len(chain.unrolled) or store.shape[1], 0.0
+    size, log_scale = len(message), 0.0
     for t in range(start, stop, step):
         link = chain.link[t + 1] if step > 0 else chain.link[t] ^ 1
         single, pair, kept = chain.singles[chain.emit[t]], chain.pairs[link], store[t]
@@ -180,25 +222,39 @@ def sweep_scaled(
                 overlap += kept[k] * weights[k]
             if overlap < TINY:
                 return log_scale, UNDERFLOW
+            inverse = 1.0 / overlap
             for k in range(size):
-                kept[k] = kept[k] * weights[k] * (1.0 / overlap)
+                kept[k] *= weights[k] * inverse
         else:
             for k in range(size):
                 kept[k] = message[k]
-        _multiply(weights, pair, after, size)
+        _multiply(weights, pair, after, size, chain.lanes)
         small = 0
         for k in range(size):
             small += after[k] < TINY
         if total < TINY or (small and _lost(message, single, pair, after)):
             return log_scale, UNDERFLOW
         if not 1 / DRIFT < total < DRIFT:
-            log_scale += np.log(total)
+            log_scale, inverse = log_scale + np.log(total), 1.0 / total
             for k in range(size):
-                after[k] /= total
+                after[k] *= inverse
         message, after = after, message
     for k in range(size):
         work[0, k] = message[k]
     return log_scale, FINE
+
+
+@fused
+def _emit_logs(message: Floats, single: Floats, weights: Floats, size: int) -> float:
+    """weights = message + single, less a shift when they stray far from 0. Gives the shift."""
+    for k in range(size):
+        weights[k] = message[k] + single[k]
+    top = _largest(weights, size)
+    if abs(top) <= 64:
+        return 0.0
+    for k in range(size):
+        weights[k] -= top
+    return top
 
 
 @borrowing
@@ -207,30 +263,23 @@ def sweep_logs(
 ) -> tuple[float, int]:
     """The same on log weights. Marginals become probabilities; max-marginals are left with a largest of 0."""
     message, weights = work[0], work[1]
-    size, log_scale = len(chain.unrolled) or store.shape[1], 0.0
+    size, log_scale = len(message), 0.0
     for t in range(start, stop, step):
         link = chain.link[t + 1] if step > 0 else chain.link[t] ^ 1
-        single, kept = chain.singles[chain.emit[t]], store[t]
-        log_scale += chain.single_shifts[chain.emit[t]] + chain.pair_shifts[link]
-        for k in range(size):
-            weights[k] = message[k] + single[k]
-        top = _largest(weights, size)
-        if top == -np.inf:
+        kept, shift = store[t], _emit_logs(message, chain.singles[chain.emit[t]], weights, size)
+        if shift == -np.inf:
             return log_scale, t
-        if abs(top) > 64:
-            log_scale += top
-            for k in range(size):
-                weights[k] -= top
+        log_scale += shift + chain.single_shifts[chain.emit[t]] + chain.pair_shifts[link]
         if combine:
             _combine_logs(mode, kept, weights)
         else:
             for k in range(size):
                 kept[k] = message[k]
-        _multiply_logs(mode, weights, chain.pairs[link], message, size)
+        _multiply_logs(mode, weights, chain.pairs[link], message, size, chain.lanes)
     return log_scale, FINE
 
 
-@borrowing
+@nested
 def _combine_logs(mode: int, kept: Floats, weights: Floats) -> None:
     for k in range(len(kept)):
         kept[k] += weights[k]
@@ -243,25 +292,54 @@ def _combine_logs(mode: int, kept: Floats, weights: Floats) -> None:
 
 
 @borrowing
-def trace(chain: Chain, start: int, stop: int, step: int, toward: Floats, store: Floats, best: Integers) -> float:
-    """Choose states outward from the message `toward`, against the stored ones that come the other way.
-
-    Gives the log weight of the positions, and of the link beyond each but the last.
-    """
-    log_weight = 0.0
+def sweep_best(chain: Chain, start: int, stop: int, step: int, work: Floats, sources: Array) -> tuple[float, int]:
+    """A sweep of maxima that keeps only each position's best state, for every state of the next position."""
+    message, weights = work[0], work[1]
+    size, log_scale, recent = len(message), 0.0, 0.0
     for t in range(start, stop, step):
-        single, kept = chain.singles[chain.emit[t]], store[t]
-        top, state = -np.inf, 0
-        for k in range(len(chain.unrolled) or len(kept)):
-            weight = toward[k] + (single[k] + kept[k])
-            state = k if weight > top else state
-            top = _larger(weight, top)
-        best[t] = state
         link = chain.link[t + 1] if step > 0 else chain.link[t] ^ 1
-        log_weight += single[state] + chain.single_shifts[chain.emit[t]] + chain.pair_shifts[link]
-        log_weight += toward[state] if t != start else 0.0
-        toward = chain.pairs[link, state]
-    return log_weight
+        shift = _emit_logs(message, chain.singles[chain.emit[t]], weights, size)
+        if shift == -np.inf:
+            return log_scale, t
+        recent += shift + chain.single_shifts[chain.emit[t]] + chain.pair_shifts[link]
+        if t % 1024 == 0:  # summed in blocks, which keeps more digits
+            log_scale, recent = log_scale + recent, 0.0
+        _maximise(weights, chain.pairs[link], message, sources[t], size, chain.lanes)
+    return log_scale + recent, FINE
+
+
+@borrowing
+def trace(sources: Array, start: int, stop: int, step: int, best: Integers) -> None:
+    """Follow the best states back from the one before `start`."""
+    state = np.uintp(best[start - step])
+    for t in range(start, stop, step):
+        best[t] = state = np.uintp(sources[t, state])
+
+
+@borrowing
+def draw(mode: int, chain: Chain, forward: Floats, uniforms: Floats, work: Floats, states: Integers) -> None:
+    """Fill `states` (T, draws) from the end: each position given its forward message and the state after it."""
+    weights, bounds, size = work[0], work[1], forward.shape[1]
+    for t in range(len(states) - 1, -1, -1):
+        single, back = chain.singles[chain.emit[t]], chain.pairs[chain.link[t + 1] ^ 1]
+        for n in range(states.shape[1]):
+            toward = back[states[t + 1, n] if t + 1 < len(states) else 0]
+            if mode == SCALED:
+                for k in range(size):
+                    weights[k] = forward[t, k] * single[k] * toward[k] if single[k] > FLOOR else 0.0
+            else:
+                for k in range(size):
+                    weights[k] = forward[t, k] + single[k] + toward[k]
+                top = _largest(weights, size)
+                for k in range(size):
+                    weights[k] = np.exp(weights[k] - top)
+            total = 0.0
+            for k in range(size):
+                bounds[k] = total = total + weights[k]
+            point, state = uniforms[t, n] * total, 0
+            for k in range(size - 1):
+                state += bounds[k] <= point
+            states[t, n] = state
 
 
 @borrowing
@@ -284,7 +362,7 @@ def add_pair_beliefs(
         if mode == SCALED:
             for i in range(size):
                 weights[i] = forward[t - 1, i] * single[i] if single[i] > FLOOR else 0.0
-            _multiply(weights, pair, ratio, size)
+            _multiply(weights, pair, ratio, size, chain.lanes)
             for j in range(size):
                 ratio[j] = marginals[t, j] / ratio[j] if ratio[j] > 0 else 0.0
             for i in range(size):
@@ -293,7 +371,7 @@ def add_pair_beliefs(
         else:
             for i in range(size):
                 weights[i] = forward[t - 1, i] + single[i]
-            _multiply_logs(mode, weights, pair, ratio, size)
+            _multiply_logs(mode, weights, pair, ratio, size, chain.lanes)
             for i in range(size):
                 for j in range(size):
                     if marginals[t, j] > 0 and pair[i, j] > -np.inf:

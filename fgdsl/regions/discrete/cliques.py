@@ -9,7 +9,7 @@ import numpy as np
 from fgdsl.arrays import Array, Floats, Integers, Mask
 from fgdsl.regions.discrete.elimination import OVERHEAD, best_order
 from fgdsl.regions.discrete.form import NEVER, Form, Scope, Unsuitable
-from fgdsl.regions.discrete.semiring import borrowing
+from fgdsl.regions.discrete.semiring import borrowing, nested
 
 
 class Factors(NamedTuple):
@@ -189,7 +189,7 @@ def _fill(first: Integers, last: Integers, nodes: Integers, free: Integers, memb
             free[clique] += 1
 
 
-@borrowing
+@nested
 def _root(part: Integers, node: int) -> int:
     while part[node] != node:
         part[node] = part[part[node]]

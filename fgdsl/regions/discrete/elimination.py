@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fgdsl.arrays import Array, Integers
-from fgdsl.regions.discrete.semiring import borrowing
+from fgdsl.regions.discrete.semiring import borrowing, nested
 
 # Which node goes next: the smallest separator; the same among the nodes next to those gone; the fewest new edges.
 SMALLEST, SWEEP, FEWEST = 0, 1, 2
@@ -71,7 +71,7 @@ def _order(starts: Integers, nodes: Integers, sizes: Integers, rule: int, budget
         capacity *= 4
 
 
-@borrowing
+@nested
 def _slot(edges: Integers, a: int, b: int) -> tuple[int, int]:
     """Where the edge is or would be in the hash table, and its key."""
     key = (np.intp(max(a, b)) << 32) | min(a, b)
@@ -81,7 +81,7 @@ def _slot(edges: Integers, a: int, b: int) -> tuple[int, int]:
     return slot, key
 
 
-@borrowing
+@nested
 def _join(nodes: Array, arcs: Array, edges: Integers, group: Integers) -> bool:
     """Join every two nodes of `group`, but for those with one state. False if the graph is full."""
     for i in range(len(group)):
@@ -101,7 +101,7 @@ def _join(nodes: Array, arcs: Array, edges: Integers, group: Integers) -> bool:
     return True
 
 
-@borrowing
+@nested
 def _missing_edges(nodes: Array, arcs: Array, edges: Integers, node: int) -> int:
     missing, arc = 0, nodes[node, ARC]
     while arc:
@@ -116,7 +116,7 @@ def _missing_edges(nodes: Array, arcs: Array, edges: Integers, node: int) -> int
     return missing
 
 
-@borrowing
+@nested
 def _enqueue(nodes: Array, arcs: Array, edges: Integers, queue: Array, rule: int, node: int) -> None:
     score = nodes[node, AROUND]
     if score >= HEAVY:
@@ -133,7 +133,7 @@ def _enqueue(nodes: Array, arcs: Array, edges: Integers, queue: Array, rule: int
     queue[score], queue[-1] = node, max(0, min(queue[-1], score))
 
 
-@borrowing
+@nested
 def _dequeue(nodes: Array, queue: Array, node: int) -> None:
     before, after = nodes[node, BEFORE], nodes[node, AFTER]
     if before >= 0:

@@ -7,9 +7,20 @@ from functools import cached_property
 from math import prod
 
 import numpy as np
+from numpy.random import Generator
 
 from fgdsl.arrays import Floats, Integers
-from fgdsl.regions.discrete.form import Block, Exact, Form, Impossible, Options, Scope, clamp_weights, tally
+from fgdsl.regions.discrete.form import (
+    Block,
+    Exact,
+    Form,
+    Impossible,
+    Options,
+    Scope,
+    clamp_weights,
+    draw_states,
+    tally,
+)
 
 
 def is_small(form: Form) -> bool:
@@ -81,8 +92,10 @@ class _Solution(Exact):
         return self._marginals
 
     def best(self) -> Integers:
-        flat = self.log_weights.reshape(-1, self.form.batch).argmax(axis=0)
-        return np.transpose(np.unravel_index(flat, (1, *self.solver.shape[:-1])))[:, 1:]
+        return self._configurations(self.log_weights.reshape(-1, self.form.batch).argmax(axis=0))
+
+    def sample(self, count: int, rng: Generator) -> Integers:
+        return self._configurations(draw_states(self.probabilities.reshape(-1, self.form.batch), count, rng))
 
     def joint(self, query: int) -> Floats:
         return self._beliefs(self.form.queries[query])
@@ -98,6 +111,9 @@ class _Solution(Exact):
             rest = rest - rest.max(axis=self.nodes)
             cavities.append(_in_order(reduce(rest, axis=self._others(nodes)), nodes))
         return np.stack(cavities, axis=-1)
+
+    def _configurations(self, numbers: Integers) -> Integers:
+        return np.stack(np.unravel_index(numbers, (1, *self.solver.shape[:-1])), axis=-1)[..., 1:]
 
     def _others(self, nodes: Sequence[int]) -> tuple[int, ...]:
         return tuple(node for node in self.nodes if node not in nodes)

@@ -29,7 +29,9 @@ class Variable:
     @cached_property
     def maps(self) -> tuple[Integers, ...]:
         """Every element's position. A scalar counts as having one axis."""
-        return np.indices(self.shape, sparse=True) if self.shape else (np.zeros((), np.intp),)
+        rank = len(self.shape)
+        along = (np.arange(n).reshape((1,) * a + (n,) + (1,) * (rank - 1 - a)) for a, n in enumerate(self.shape))
+        return tuple(along) or (np.zeros((), np.intp),)
 
 
 class Elements:
@@ -52,6 +54,8 @@ class Elements:
         return self.variable.maps if self.picked is None else self.picked
 
     def __getitem__(self, key: Any) -> Elements:
+        if len(self.shape) == len(self.maps) == 1 and type(key) in (int, slice):
+            return Elements(self.variable, (self.maps[0][key, ...],))
         subscripts = _subscripts(key, len(self.shape))
         return Elements(self.variable, tuple(_pick(m, self.shape, subscripts) for m in self.maps))
 
@@ -175,6 +179,7 @@ def total(terms: Elements, mask: ArrayLike | None = None) -> Elements:
     plate, values = _broadcast([terms.shape, real.shape])[:-1], terms.states.astype(np.intp)
     name, entries = f"sum({terms.variable.name})", 0
     partial = variable(name, plate, [0])
+    partial.variable.definition = (table([0.0], partial),)
     for column in range(terms.shape[-1]):
         present = real[..., column]
         added, padded = partial.states[:, None] + values, not present.all()
@@ -204,8 +209,11 @@ def _integers(values: ArrayLike | None) -> Integers | None:
 
 
 def _broadcast(shapes: list[Shape]) -> Shape:
-    distinct = set(shapes) - {()}
-    return np.broadcast_shapes(*distinct) if len(distinct) > 1 else next(iter(distinct), ())
+    longest = max(shapes, key=len)
+    distinct = set(shapes) - {(), (1,) * len(longest)}
+    if len(distinct) > 1 or (distinct and len(*distinct) < len(longest)):
+        return np.broadcast_shapes(*shapes)
+    return distinct.pop() if distinct else longest
 
 
 def _scope(

@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import numpy as np
+from numpy.random import Generator
 
-from fgdsl.arrays import Floats
+from fgdsl.arrays import Floats, Integers
 from fgdsl.regions.discrete import form as forms
 from fgdsl.regions.discrete.form import NEVER, Block, Exact, Form, Options, Scope, Solution
 
@@ -46,6 +47,9 @@ class _Solution(Exact):
 
     def marginals(self) -> Floats:
         return self._marginals
+
+    def sample(self, count: int, rng: Generator) -> Integers:
+        return self.smoothed.sample(count, rng)
 
     def joint(self, query: int) -> Floats:
         return self._either(self.form.queries[query], lambda solution: solution.joint(query))

@@ -11,6 +11,7 @@ from functools import cached_property
 from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
+from numpy.random import Generator
 
 from fgdsl.arrays import Floats, Integers
 
@@ -115,6 +116,9 @@ class Solution(Protocol):
     def best(self) -> Integers:
         """(batch, nodes): for "max", one best configuration."""
 
+    def sample(self, count: int, rng: Generator) -> Integers:
+        """(count, batch, nodes): configurations drawn given all the factors."""
+
     def joint(self, query: int) -> Floats:
         """(K1, ..., Kn, batch, rows): probabilities."""
 
@@ -149,6 +153,9 @@ class Exact:
     def best(self) -> Integers:
         raise NotImplementedError
 
+    def sample(self, count: int, rng: Generator) -> Integers:
+        raise NotImplementedError
+
     def joint(self, query: int) -> Floats:
         raise NotImplementedError
 
@@ -163,6 +170,13 @@ def clamp_weights(states: int) -> Floats:
     """(K, K + 1): the table that `which = code + 1` chooses for a clamp."""
     codes = np.arange(-1, states)
     return np.where((codes < 0) | (codes == codes[1:, None]), 0.0, -np.inf)
+
+
+def draw_states(probabilities: Floats, count: int, rng: Generator) -> Integers:
+    """(count, ...): independent draws from probabilities that have the states first."""
+    *bounds, total = np.cumsum(probabilities, axis=0)
+    points = total * rng.random((count, *total.shape))
+    return sum((bound <= points for bound in bounds), np.zeros(points.shape, np.intp))
 
 
 def tally(block: Block, beliefs: Floats) -> Floats:

@@ -6,9 +6,20 @@ from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
+from numpy.random import Generator
 
 from fgdsl.arrays import Floats, Integers
-from fgdsl.regions.discrete.form import Block, Exact, Form, Impossible, Options, Unsuitable, clamp_weights, tally
+from fgdsl.regions.discrete.form import (
+    Block,
+    Exact,
+    Form,
+    Impossible,
+    Options,
+    Unsuitable,
+    clamp_weights,
+    draw_states,
+    tally,
+)
 
 
 class Solver:
@@ -52,6 +63,9 @@ class _Solution(Exact):
 
     def best(self) -> Integers:
         return self.beliefs.argmax(axis=0)
+
+    def sample(self, count: int, rng: Generator) -> Integers:
+        return draw_states(self.beliefs, count, rng)
 
     def joint(self, query: int) -> Floats:
         return self.beliefs.take(self.form.queries[query][0], axis=-1)

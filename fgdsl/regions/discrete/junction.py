@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+from numpy.random import Generator
 
 from fgdsl.arrays import MEMORY_LIMIT, Floats, Integers
 from fgdsl.kernels import CORES, split
@@ -14,7 +15,7 @@ from fgdsl.regions.discrete import cliques
 from fgdsl.regions.discrete import junction_kernels as kernels
 from fgdsl.regions.discrete.cliques import Cliques
 from fgdsl.regions.discrete.form import Block, Exact, Form, Impossible, Options, Scope, Unsuitable
-from fgdsl.regions.discrete.junction_kernels import ANSWERS, ENTRIES, ROWS, WEIGHTS, Answers, Numbers, Work
+from fgdsl.regions.discrete.junction_kernels import ANSWERS, ENTRIES, ROWS, WEIGHTS, Answers, Choices, Numbers, Work
 from fgdsl.regions.discrete.parity_tables import without_checks
 from fgdsl.regions.discrete.semiring import FINE, LOG, MAX, SCALED, UNDERFLOW
 
@@ -68,7 +69,10 @@ class _Solution(Exact):
         self.solver, self.form, self.sites = solver, solver.form, sites
         self.mode = MAX if self.form.task == "max" else SCALED
         self.numbers = self._numbers()
-        self.answers = self._propagate(marginals=self.mode != MAX)
+        if self.mode == MAX:
+            self._best = self._backtrack(np.zeros((self.form.batch, len(solver.sizes), 1)))[0]
+        else:
+            self.answers = self._propagate()
 
     @cached_property
     def _max_marginals(self) -> Floats:
@@ -83,7 +87,10 @@ class _Solution(Exact):
         return marginals[:, : self.solver.offsets[self.solver.node_count]]
 
     def best(self) -> Integers:
-        return self.answers.best[:, : self.solver.node_count]
+        return self._best
+
+    def sample(self, count: int, rng: Generator) -> Integers:
+        return self._backtrack(rng.random((self.form.batch, len(self.solver.sizes), count)))
 
     def joint(self, query: int) -> Floats:
         return self._beliefs(len(self.form.tables) + query, self.form.queries[query])
@@ -150,30 +157,42 @@ class _Solution(Exact):
         listed, lows = np.zeros(32, np.intp)[16:17], np.empty((len(found.tree.own), 3))
         return Work(nodes, self.supports, listed, places, np.empty(found.scratch), sums, up, down, lows)
 
-    def _propagate(self, marginals: bool = True, counts: bool = False) -> Answers:
-        solver, batch, numbers = self.solver, self.form.batch, self.numbers
-        answers = Answers(
-            solver.offsets,
-            np.empty((batch if marginals else 0, solver.offsets[-1])),
-            np.empty((0 if marginals else batch, len(solver.sizes)), np.intp),
-            np.zeros(self.belief_count),
-            np.zeros(len(numbers.weights) if counts else 0),
-        )
+    def _propagate(self, counts: bool = False) -> Answers:
+        offsets, counted = self.solver.offsets, len(self.numbers.weights) if counts else 0
+        marginals = np.empty((self.form.batch, offsets[-1]))
+        answers = Answers(offsets, marginals, np.zeros(self.belief_count), np.zeros(counted))
+        if self._run(kernels.propagate, lambda: answers, self.solver.threaded and not counts):
+            return answers
+        self.mode = LOG
+        self.numbers = self._numbers()
+        return self._propagate(counts)
+
+    def _backtrack(self, uniforms: Floats) -> Integers:
+        """(count, batch, nodes). Nothing underflows: this is a maximum, or the same sum has been done before."""
+        states, count = np.empty(uniforms.shape, np.intp), uniforms.shape[-1]
+
+        def choices() -> Choices:
+            waiting = np.empty(self.solver.cliques.largest, np.intp)
+            return Choices(states, uniforms, np.empty(count), waiting, np.empty(count, np.intp))
+
+        self._run(kernels.backtrack, choices, self.solver.threaded)
+        return states[:, : self.solver.node_count].transpose(2, 0, 1)
+
+    def _run(self, kernel: Callable[..., Any], output: Callable[[], Answers | Choices], threaded: bool) -> bool:
+        """Run a kernel on all copies. False if it underflowed."""
+        factors, tree = self.solver.cliques[:2]
 
         def stretch(start: int, stop: int) -> tuple[float, int, int]:
-            factors, tree = solver.cliques[:2]
-            return kernels.propagate(self.mode, factors, tree, numbers, self._work(), answers, start, stop)
+            return kernel(self.mode, factors, tree, self.numbers, self._work(), output(), start, stop)
 
-        ends = split(stretch, batch) if solver.threaded and not counts else [stretch(0, batch)]
+        ends = split(stretch, self.form.batch) if threaded else [stretch(0, self.form.batch)]
         for _, status, copy in ends:
             if status == UNDERFLOW:
-                self.mode = LOG
-                self.numbers = self._numbers()
-                return self._propagate(marginals, counts)
+                return False
             if status != FINE:
-                raise Impossible(copy, status if status < solver.node_count else None)
+                raise Impossible(copy, status if status < self.solver.node_count else None)
         self.log_weight = sum(log_weight for log_weight, _, _ in ends)
-        return answers
+        return True
 
 
 def _support(log_weights: Floats) -> Integers | None:

@@ -13,7 +13,7 @@ import numpy as np
 
 from fgdsl.arrays import Floats, Integers
 from fgdsl.regions.discrete.cliques import Factors, Tree
-from fgdsl.regions.discrete.semiring import FINE, LOG, MAX, NEGLIGIBLE, SCALED, UNDERFLOW, borrowing, fused
+from fgdsl.regions.discrete.semiring import FINE, LOG, MAX, NEGLIGIBLE, SCALED, UNDERFLOW, borrowing, fused, nested
 
 TINY = 1e-280  # while the product of the inputs' smallest positive weights is above this, nothing underflows
 INNER = 128  # entries whose places are listed; those of a larger clique are sums of two listed places
@@ -47,10 +47,19 @@ class Work(NamedTuple):
 
 class Answers(NamedTuple):
     offsets: Integers
-    marginals: Floats  # (batch, all states), or no rows if only the best states are wanted
-    best: Integers  # (batch, nodes), or no rows
+    marginals: Floats  # (batch, all states)
     beliefs: Floats  # of queries and sites: (states, batch, rows) for each block
     counts: Floats  # laid out as the weights are, or empty
+
+
+class Choices(NamedTuple):
+    """Configurations that are being chosen: some draws, or the best one."""
+
+    states: Integers  # (batch, nodes, count)
+    uniforms: Floats  # of the same shape; not read for the best one
+    totals: Floats  # (count,): of the entries that each has seen so far
+    waiting: Integers  # for each state of a separator, the first configuration that has it, or -1
+    behind: Integers  # (count,): the next one with the same state
 
 
 @borrowing
@@ -122,7 +131,7 @@ def _absorb(mode: int, table: Floats, source: Floats, places: Integers, inner: i
                 row[i] += part[np.uintp(places[0, i])]
 
 
-@borrowing
+@nested
 def _project(mode: int, table: Floats, out: Floats, spare: Floats, places: Integers, inner: int, outer: int) -> tuple:
     """Sum or maximise into `out`, and bring its largest to 1. Gives that largest, and the smallest positive left."""
     zero = 0.0 if mode == SCALED else -np.inf
@@ -150,7 +159,7 @@ def _project(mode: int, table: Floats, out: Floats, spare: Floats, places: Integ
     return top, low / top if mode == SCALED else 1.0
 
 
-@borrowing
+@nested
 def _add_the_rest(table: Floats, out: Floats, sums: Floats, places: Integers, inner: int, outer: int) -> None:
     """Turn the largest terms into logs of sums."""
     for k in range(len(out)):
@@ -166,7 +175,7 @@ def _add_the_rest(table: Floats, out: Floats, sums: Floats, places: Integers, in
             out[k] += np.log(sums[k])
 
 
-@borrowing
+@nested
 def _to_probabilities(mode: int, belief: Floats) -> None:
     total = 0.0
     for k in range(len(belief)):
@@ -210,7 +219,7 @@ def _choice(block: Integers, which: Integers, copy: int, factor: int) -> int:
     return which[block[WHICH] + copy * block[COPY_STEP] + (factor - block[FIRST]) * block[ROW_STEP]]
 
 
-@borrowing
+@nested
 def _take_in(
     mode: int,
     factors: Factors,
@@ -244,7 +253,7 @@ def _take_in(
     return shift, low
 
 
-@borrowing
+@nested
 def _collect(mode: int, factors: Factors, tree: Tree, numbers: Numbers, work: Work, copy: int) -> tuple[float, int]:
     """Send the messages up. Gives the log weight and a status."""
     log_weight, scale = 0.0, 1.0
@@ -268,29 +277,43 @@ def _collect(mode: int, factors: Factors, tree: Tree, numbers: Numbers, work: Wo
     return log_weight + np.log(scale), FINE
 
 
-@borrowing
-def _backtrack(factors: Factors, tree: Tree, numbers: Numbers, work: Work, copy: int, best: Integers) -> None:
-    """Each clique's own node takes its best state, given the states chosen for the separator."""
-    nodes, places = work.nodes, work.places
-    for c in range(len(tree.own) - 1, -1, -1):
-        clique = tree.members[tree.starts[c] : tree.starts[c + 1]]
-        inputs = tree.inputs[tree.first_input[c] : tree.first_input[c + 1]]
-        table = work.tables[: _enter(factors, numbers.blocks, work, clique, inputs)]
-        table[:] = 0.0
-        _take_in(np.intp(MAX), factors, tree, numbers, work, copy, c, inputs, table)
-        wanted, top, chosen = 0, -np.inf, (0, 0)
+@fused
+def _offer(mode: int, weight: float, total: float, uniform: float) -> tuple[bool, float, float]:
+    """Whether an entry replaces the choice among those before it; their new total; and a uniform number again."""
+    if mode == MAX:
+        return weight > total, max(weight, total), uniform
+    total = total + weight if mode == SCALED else np.logaddexp(total, weight)
+    share = weight / total if mode == SCALED else np.exp(weight - total)
+    taken = uniform < share or share == 1
+    return taken, total, uniform / share if taken else (uniform - share) / (1 - share)
+
+
+@nested
+def _choose(mode: int, clique: Integers, table: Floats, work: Work, choices: Choices, copy: int) -> None:
+    """Give the clique's own node a state in each configuration, given the states chosen for the separator."""
+    nodes, places, zero = work.nodes, work.places, 0.0 if mode == SCALED else -np.inf
+    states, (totals, waiting, behind) = choices.states[copy], choices[2:]
+    own, uniforms = states[clique[0]], choices.uniforms[copy, clique[0]]
+    inner, outer, length = _locate(clique, clique[1:], PACKED, np.intp(1), work)
+    for k in range(length):
+        waiting[k] = -1
+    for n in range(len(own)):
+        wanted = 0
         for node in clique[1:]:
-            wanted = wanted * nodes[node, STATES] + best[node] if nodes[node, STATE] < 0 else wanted
-        inner, outer, _ = _locate(clique, clique[1:], PACKED, np.intp(1), work)
-        for o in range(outer):
-            for i in range(inner):
-                if places[1, o] + places[0, i] == wanted and table[o * inner + i] > top:
-                    top, chosen = table[o * inner + i], (o, i)
-        _locate(clique, clique[:1], WHOLE, np.intp(1), work)
-        best[clique[0]] = places[1, chosen[0]] + places[0, chosen[1]]
+            wanted = wanted * nodes[node, STATES] + states[node, n] if nodes[node, STATE] < 0 else wanted
+        totals[n], behind[n], waiting[wanted] = zero, waiting[wanted], n
+    for o in range(outer):
+        for i in range(inner):
+            n, weight = waiting[places[1, o] + places[0, i]], table[o * inner + i]
+            while n >= 0 and weight > zero:
+                taken, totals[n], uniforms[n] = _offer(mode, weight, totals[n], uniforms[n])
+                own[n], n = o * inner + i if taken else own[n], behind[n]
+    _locate(clique, clique[:1], WHOLE, np.intp(1), work)
+    for n in range(len(own)):
+        own[n] = places[1, own[n] // inner] + places[0, own[n] % inner]
 
 
-@borrowing
+@nested
 def _belief(
     mode: int, clique: Integers, scope: Integers, packed: np.bool_, table: Floats, work: Work, out: Floats
 ) -> tuple:
@@ -299,7 +322,7 @@ def _belief(
     return _project(mode, table, out[:length], work.sums[1], work.places, inner, outer)
 
 
-@borrowing
+@nested
 def _answer(
     mode: int,
     factors: Factors,
@@ -326,7 +349,7 @@ def _answer(
         out[k * step] += belief[k]
 
 
-@borrowing
+@nested
 def _distribute(
     mode: int, factors: Factors, tree: Tree, numbers: Numbers, work: Work, answers: Answers, copy: int, c: int
 ) -> None:
@@ -374,7 +397,7 @@ def _distribute(
             _answer(mode, factors, numbers, work, answers, copy, item, clique, table)
 
 
-@borrowing
+@nested
 def _observe(clamps: Integers, copy: int, nodes: Integers) -> None:
     for node in range(len(nodes) if len(clamps) else 0):
         nodes[node, STATE] = clamps[copy, node]
@@ -392,10 +415,30 @@ def propagate(
         if status != FINE:
             return total, status, copy
         total += log_weight
-        if len(answers.best):
-            _backtrack(factors, tree, numbers, work, copy, answers.best[copy])
-        for c in range(len(tree.own) - 1 if len(answers.marginals) else -1, -1, -1):
+        for c in range(len(tree.own) - 1, -1, -1):
             if mode == SCALED and not tree.alone[c] and work.lows[c, 1] * work.lows[c, 2] < TINY:
                 return total, UNDERFLOW, copy
             _distribute(mode, factors, tree, numbers, work, answers, copy, c)
+    return total, FINE, stop
+
+
+@borrowing
+def backtrack(
+    mode: int, factors: Factors, tree: Tree, numbers: Numbers, work: Work, choices: Choices, start: int, stop: int
+) -> tuple[float, int, int]:
+    """The same, but from the roots down it chooses states: the best ones for `MAX`, and else random ones."""
+    total = 0.0
+    for copy in range(start, stop):
+        _observe(numbers.clamps, copy, work.nodes)
+        log_weight, status = _collect(mode, factors, tree, numbers, work, copy)
+        if status != FINE:
+            return total, status, copy
+        total += log_weight
+        for c in range(len(tree.own) - 1, -1, -1):
+            clique = tree.members[tree.starts[c] : tree.starts[c + 1]]
+            inputs = tree.inputs[tree.first_input[c] : tree.first_input[c + 1]]
+            table = work.tables[: _enter(factors, numbers.blocks, work, clique, inputs)]
+            table[:] = 1.0 if mode == SCALED else 0.0
+            _take_in(mode, factors, tree, numbers, work, copy, c, inputs, table)
+            _choose(mode, clique, table, work, choices, copy)
     return total, FINE, stop

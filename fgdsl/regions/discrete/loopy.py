@@ -11,11 +11,12 @@ from math import prod
 from typing import NamedTuple
 
 import numpy as np
+from numpy.random import Generator
 
 from fgdsl.arrays import MEMORY_LIMIT, Floats, Integers
 from fgdsl.errors import InferenceError
 from fgdsl.kernels import CORES, split
-from fgdsl.regions.discrete.form import Block, Form, Impossible, Options, tally
+from fgdsl.regions.discrete.form import Block, Form, Impossible, Options, draw_states, tally
 from fgdsl.regions.discrete.loopy_decoding import decode
 from fgdsl.regions.discrete.loopy_graph import Graph
 from fgdsl.regions.discrete.loopy_iteration import Messages, iterate
@@ -123,6 +124,16 @@ class Solution:
 
     def best(self) -> Integers:
         return self._best
+
+    def sample(self, count: int, rng: Generator) -> Integers:
+        """Each node by itself, from its marginal."""
+        form = self._form
+        draws = np.empty((count, form.batch, form.node_count), np.intp)
+        for first, length, states in form.runs:
+            marginals = self._marginals[:, form.offsets[first] : form.offsets[first + length]]
+            by_state = marginals.reshape(form.batch, length, states).transpose(2, 0, 1)
+            draws[..., first : first + length] = draw_states(by_state, count, rng)
+        return draws
 
     def joint(self, query: int) -> Floats:
         return self._probabilities(len(self._blocks) + query)

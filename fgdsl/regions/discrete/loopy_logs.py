@@ -16,7 +16,7 @@ from fgdsl.kernels import inlined
 from fgdsl.regions.discrete.form import Impossible
 from fgdsl.regions.discrete.loopy_graph import Wiring
 from fgdsl.regions.discrete.loopy_weights import Weights
-from fgdsl.regions.discrete.semiring import borrowing
+from fgdsl.regions.discrete.semiring import borrowing, nested
 
 MAX, LOG_SUM, SUM = range(3)  # how a table's entries combine: the first two in logs, the last as plain numbers
 SAFE_SPREAD = 690.0  # of log weights whose products cannot underflow
@@ -155,12 +155,12 @@ def _select(copies: Copy, c: int) -> Copy:
     )
 
 
-@borrowing
+@nested
 def _times(a: float, b: float, ring: int) -> float:
     return a * b if ring == SUM else a + b
 
 
-@borrowing
+@nested
 def _plus(a: float, b: float, ring: int) -> float:
     if ring == SUM:
         return a + b
@@ -241,21 +241,21 @@ def _check_messages(degree: int, odd: int, scratch: Scratch, maximise: bool) -> 
             evens, odds = _with_bit(evens, odds, flips[bit], unit)
 
 
-@borrowing
+@nested
 def _with_bit(evens: float, odds: float, flip: float, unit: float) -> tuple[float, float]:
     """The chances of an even and an odd number of flips after one more bit. `odds` and `flip` count in `unit`s."""
     share = 1 / (1 + flip * unit)
     return (evens + odds * flip * unit * unit) * share, (odds + evens * flip) * share
 
 
-@borrowing
+@nested
 def _oppose(cavity: Floats, fresh: Floats, bit: int, odd: int, log_odds: float) -> None:
     """Set a check's message, given the log odds against the value that the other bits' likelier values imply."""
     implied = odd ^ (cavity[2 * bit + 1] > cavity[2 * bit])
     fresh[2 * bit + implied], fresh[2 * bit + 1 - implied] = 0.0, log_odds
 
 
-@borrowing
+@nested
 def _propose(wiring: Wiring, copy: Copy, scratch: Scratch, factor: int, maximise: bool) -> float:
     """Fill `scratch` with the factor's cavities, at peak 0, and its new messages. Gives the log scale left out."""
     first, last = wiring.starts[factor], wiring.starts[factor + 1]

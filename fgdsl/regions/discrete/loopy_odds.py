@@ -15,7 +15,7 @@ from fgdsl.arrays import Array, Floats, Integers, Mask
 from fgdsl.regions.discrete.loopy_graph import Graph
 from fgdsl.regions.discrete.loopy_logs import WARM_FLOOR, Logs
 from fgdsl.regions.discrete.loopy_weights import Weights
-from fgdsl.regions.discrete.semiring import borrowing
+from fgdsl.regions.discrete.semiring import borrowing, nested
 
 WIDEST_CHECK = 256  # a check's unscaled sums reach 2^degree
 LAYER_EDGES = 768  # so that a layer's working arrays stay in the first cache
@@ -163,12 +163,12 @@ def _arrange(starts: Integers, factors: Integers, bounds: Integers, layers: Arra
     return count
 
 
-@borrowing
+@nested
 def _plus(a: float, b: float, maximise: bool) -> float:
     return b if maximise and b > a else a if maximise else a + b
 
 
-@borrowing
+@nested
 def _cavity(belief: float, message: float) -> tuple[float, float]:
     """The weights of states 0 and 1, of which the larger is 1."""
     likely = belief > message
@@ -217,7 +217,7 @@ def _sweep(
                 beliefs[nodes[first + k]] = gathered[k]
 
 
-@borrowing
+@nested
 def _pair_gains(
     table: Floats, pair: int, width: int, beliefs: Floats, messages: Floats, first: int, gains: Floats, maximise: bool
 ) -> None:
@@ -231,13 +231,13 @@ def _pair_gains(
         gains[right] = _plus(t01 * left0, t11 * left1, maximise) / (_plus(left0, t10 * left1, maximise) * right0)
 
 
-@borrowing
+@nested
 def _join(even: float, odd: float, zero: float, one: float, maximise: bool) -> tuple[float, float]:
     """The weights of an even and an odd xor of two parts. Nothing cancels, however saturated."""
     return _plus(even * zero, odd * one, maximise), _plus(odd * zero, even * one, maximise)
 
 
-@borrowing
+@nested
 def _prefixes(
     target: Floats,
     check: int,
@@ -257,7 +257,7 @@ def _prefixes(
             evens[k + width], odds[k + width] = _join(evens[k], odds[k], zero[k], one[k], maximise)
 
 
-@borrowing
+@nested
 def _check_gains(
     degree: int,
     width: int,
@@ -283,7 +283,7 @@ def _check_gains(
             zero[last + k], one[last + k] = _join(even, odd, zero[edge], one[edge], maximise)
 
 
-@borrowing
+@nested
 def _damp(gains: Floats, size: int, step: float) -> None:
     """Go only `step` of the way in logs. Halving it is a square root, which vectorises."""
     while step <= 0.5:
@@ -356,7 +356,7 @@ def _bethe(
         totals[copy] = total + log(product)
 
 
-@borrowing
+@nested
 def _accumulate(total: float, product: float, term: float) -> tuple[float, float]:
     """Add log(term) to total + log(product), rarely taking a log."""
     if 1e-200 < product * term < 1e200:

@@ -16,15 +16,22 @@ FINE, UNDERFLOW = -1, -2  # how a pass ended; any other status is the place wher
 NEGLIGIBLE = -40.0  # a log weight this far below the largest does not change a sum
 
 
+def _with_options(function: Callable[..., Any], **options: bool) -> Any:
+    compiled = kernel(function)
+    getattr(compiled, "targetoptions", {}).update(options)
+    return compiled
+
+
 def borrowing(function: Callable[..., Any]) -> Any:
     """A kernel that allocates nothing. It counts no references, which would cost more than a small table does."""
-    compiled = kernel(function)
-    getattr(compiled, "targetoptions", {})["_nrt"] = False
-    return compiled
+    return _with_options(function, _nrt=False)
+
+
+def nested(function: Callable[..., Any]) -> Any:
+    """A borrowing kernel that only kernels may call. An entry from Python can take longer to compile than the body."""
+    return _with_options(function, _nrt=False, no_cpython_wrapper=True)
 
 
 def fused(function: Callable[..., Any]) -> Any:
-    """A borrowing kernel whose machine code is merged into its callers'."""
-    compiled = borrowing(function)
-    getattr(compiled, "targetoptions", {})["forceinline"] = True
-    return compiled
+    """A nested kernel whose machine code is merged into its callers'."""
+    return _with_options(function, _nrt=False, no_cpython_wrapper=True, forceinline=True)
