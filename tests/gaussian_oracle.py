@@ -5,6 +5,7 @@ Flat priors are variances of 1e40, which at this precision is the limit itself.
 
 import decimal
 import math
+from dataclasses import replace
 from decimal import Decimal
 
 import numpy as np
@@ -227,6 +228,17 @@ def random_form(seed, *, singular=True, flat=True, constraints=True, ports=True)
     queries = [query(x, True), query(w, True), query(u), query(total), query(2 * x[-1] + w[0] + 1, True)]
     variables = tuple(linear.terms[0].variable for linear in (x, w, u, total))
     return Form(variables, tuple(definitions), tuple(observations), tuple(sited if ports else ()), tuple(queries))
+
+
+def renumbered(form):
+    """The same structure with other coefficients, offsets, variances and values."""
+
+    def changed(factor):
+        return replace(factor, mean=factor.mean * 0.5, noise=factor.noise._replace(spread=factor.noise.spread * 4))
+
+    definitions = tuple(replace(each, mean=each.mean + 1) for each in map(changed, form.definitions))
+    observations = tuple(replace(each, value=each.value * 2) for each in map(changed, form.observations))
+    return replace(form, definitions=definitions, observations=observations)
 
 
 def random_sites(form, seed, *, negative=True):

@@ -1,9 +1,11 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
-from gaussian_oracle import Oracle, assert_agrees, random_form, random_sites
+from gaussian_oracle import Oracle, assert_agrees, random_form, random_sites, renumbered
 
 from fgdsl.errors import InferenceError
-from fgdsl.regions.gaussian import chain
+from fgdsl.regions.gaussian import chain, chain_inputs, chain_scalar
 from fgdsl.regions.gaussian.belief import Improper
 from fgdsl.regions.gaussian.factors import Definition, Form, Observation, Port, Query, define, observe, port, query
 from fgdsl.regions.gaussian.linear import stack, variable
@@ -368,11 +370,9 @@ def test_a_solver_is_reused_without_disturbing_earlier_beliefs():
         assert_agrees(belief, Oracle(form, sites))
 
 
-def test_a_short_tape_grows():
-    form = form_of(*time_varying(np.random.default_rng(0), 6))
-    solver = chain.prepare(form, np.inf)
-    solver.tape_length = 8
-    assert_agrees(solver.solve({}), Oracle(form))
+def test_a_short_tape_grows(monkeypatch):
+    monkeypatch.setattr(chain.ChainSolver, "_tape_length", lambda *_: 8)
+    check(form_of(*time_varying(np.random.default_rng(0), 6)))
 
 
 @pytest.mark.parametrize("shape", [(1,), (0, 3), (2, 1)])
@@ -399,3 +399,102 @@ def test_a_wide_form_is_declined():
     games = seen(rng, x[rng.integers(3000, size=20_000)] - x[rng.integers(3000, size=20_000)])
     assert chain.prepare(form_of(x, define(x, 0.0, variance(1.0)), games), 1e10) is None
     assert chain.prepare(form_of(x, define(x, 0.0, variance(1.0)), query(x, True)), 1e10) is None
+
+
+def without_ports(parts):
+    return form_of(*(part for part in parts if not isinstance(part, Port)))
+
+
+def unstable(rng, n):
+    x = variable("x", (n, 3), time_axis=0)
+    transition = 1.3 * np.linalg.qr(rng.normal(size=(3, 3)))[0]
+    step = define(x[1:], np.matvec(transition, x[:-1]), covariance(definite(rng, 3)))
+    return x, define(x[0], 0.0, variance(1e12)), step, seen(rng, np.matvec(rng.normal(size=(2, 3)), x)), query(x, True)
+
+
+def from_flat(rng, n):
+    (a, *flat), (b, *prior) = walk("a", n, flat=True), walk("b", n)
+    return a, b, *flat, *prior, seen(rng, a + b), query(stack([a[1:], a[:-1], b[1:]]), True)
+
+
+def by_both_forms(form, monkeypatch):
+    """The belief when covariances may take over, whether they did, and the belief by square roots alone."""
+    monkeypatch.setattr(chain, "LONG", np.inf)
+    reference = solve(form)
+    monkeypatch.setattr(chain, "LONG", 0)
+    solver = chain.prepare(form, np.inf)
+    return solver.solve({}), solver._by_covariances(np.zeros((2, 0))) is not None, reference
+
+
+@pytest.mark.parametrize("model", [*WIDTHS, unstable, from_flat])
+def test_covariances_agree_with_square_roots(model, monkeypatch):
+    form = without_ports(model(np.random.default_rng(0), 1000))
+    belief, taken_over, reference = by_both_forms(form, monkeypatch)
+    assert taken_over or model not in (with_input, coupled, level_season_regression, unstable, from_flat)
+    assert_agrees(
+        belief, SimpleNamespace(form=form, log_normaliser=reference.log_normaliser, marginal=reference.marginal)
+    )
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_covariances_give_up_before_they_lose_digits(seed, monkeypatch):
+    rng, size = np.random.default_rng(seed), 2 + seed % 5
+    x, spread = variable("x", (400, size), time_axis=0), seed % 4 * 2
+
+    def scales(*shape):
+        return 10 ** rng.uniform(-spread, spread, shape)
+
+    transition = np.eye(size) + np.eye(size, k=1) if seed % 3 else np.linalg.qr(rng.normal(size=(size, size)))[0]
+    step = define(x[1:], np.matvec(transition, x[:-1]), variance(scales(size) * (rng.random(size) < 0.7)))
+    y = data(rng, 400, 2)
+    y[200 : 200 + rng.integers(50)] = np.nan
+    readings = observe(y, np.matvec(rng.normal(size=(2, size)), x), variance(scales(2)), "y")
+    form = form_of(x, define(x[0], 0.0, variance(1e6)), step, readings, query(x), query(x[1:] - x[:-1]))
+    belief, _, reference = by_both_forms(form, monkeypatch)
+    assert belief.log_normaliser == pytest.approx(reference.log_normaliser, rel=1e-8)
+    for asked in form.queries:
+        got, want = belief.marginal(asked), reference.marginal(asked)
+        np.testing.assert_allclose(got.var, want.var, rtol=1e-7)
+        assert (abs(got.mean - want.mean) <= 1e-7 * (np.sqrt(want.var) + abs(want.mean))).all()
+
+
+def test_two_threads_meet_in_the_middle(monkeypatch):
+    monkeypatch.setattr(chain_scalar, "LONG", 0)
+    form = form_of(*local_level(np.random.default_rng(0), 15))
+    assert chain.prepare(form, np.inf).is_scalar
+    check(form, random_sites(form, 0))
+
+
+@pytest.mark.parametrize("inputs", [1, 2, 3])
+@pytest.mark.parametrize("kind", ["full", "independent", "own", "shared"])
+def test_an_input_that_nobody_asks_for_takes_no_room(kind, inputs):
+    rng, inputs = np.random.default_rng(0), 2 if kind == "own" else inputs
+    x, u = variable("x", (6, 2), time_axis=0), variable("u", (6, inputs), time_axis=0)
+    noise = covariance(definite(rng, inputs)) if kind == "full" else variance(0.7)
+    drive = (
+        -2 * u[1:] if kind == "own" else np.matvec(rng.normal(size=(2, inputs)), u[:1] if kind == "shared" else u[1:])
+    )
+    step = define(x[1:], np.matvec(rng.normal(size=(2, 2)), x[:-1]) + drive + 1, NO_NOISE)
+    form = form_of(x, u, define(x[0], 0.0, variance(1.0)), define(u, 0.5, noise), step, seen(rng, x), query(x, True))
+    assert (len(chain_inputs.absorb(form).variables) == 1) == (kind != "shared")
+    check(form)
+
+
+@pytest.mark.parametrize("model", [local_level, time_varying, with_input, coupled, level_season_regression])
+def test_a_renewed_solver_takes_the_new_numbers(model):
+    old = form_of(*model(np.random.default_rng(0), 14))
+    solver, new = chain.prepare(old, np.inf), renumbered(form_of(*model(np.random.default_rng(1), 14)))
+    sites, renewed = random_sites(new, 0, negative=False), solver.renewed(new)
+    assert renewed.sequence is solver.sequence
+    assert_agrees(renewed.solve(sites), Oracle(new, sites))
+    assert_agrees(solver.solve({}), Oracle(old))
+
+
+def test_renewal_follows_a_noise_to_zero_but_not_a_weight_from_it():
+    def level(weight, noise):
+        x, *prior = walk("x", 5)
+        return form_of(x, *prior, observe(np.arange(5.0), weight * x, variance(noise), "y"), query(x))
+
+    form = level(2.0, 0.0)
+    assert_agrees(chain.prepare(level(1.0, 1.0), np.inf).renewed(form).solve({}), Oracle(form))
+    assert chain.prepare(level(0.0, 1.0), np.inf).renewed(level(1.0, 1.0)) is None

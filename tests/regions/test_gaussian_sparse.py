@@ -2,7 +2,7 @@ import math
 
 import numpy as np
 import pytest
-from gaussian_oracle import Oracle, assert_agrees, random_form, random_sites
+from gaussian_oracle import Oracle, assert_agrees, random_form, random_sites, renumbered
 
 from fgdsl.errors import InferenceError
 from fgdsl.regions.gaussian import sparse, sparse_equalities, sparse_order
@@ -232,3 +232,25 @@ def test_nothing_left_to_solve():
     form = form_of([x], [define(x, 0.0, variance(2.0))], [observe(np.ones(2), 2 * x, NO_NOISE, "y")], [port(x, "z")])
     sites = {form.ports[0]: Site(np.ones(2), np.ones(2))}
     assert_agrees(solved(form, sites), Oracle(form, sites))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_renewed_solver_takes_the_new_numbers(seed, layout):
+    old = random_form(seed, singular=False, flat=False)
+    solver, new = sparse.prepare(old, math.inf), renumbered(old)
+    sites, renewed = random_sites(new, seed, negative=False), solver.renewed(new)
+    assert renewed.places is solver.places
+    assert_agrees(renewed.solve(sites), Oracle(new, sites))
+    assert_agrees(solver.solve({}), Oracle(old))
+
+
+def test_a_new_link_or_equality_is_not_renewed():
+    def pairs(weight, noise):
+        x = variable("x", (4,))
+        seen = observe(np.ones(2), x[:2] + weight * x[2:], variance(noise), "y")
+        return form_of([x], [define(x, 0.0, variance(1.0))], [seen])
+
+    unlinked, linked = (sparse.prepare(pairs(weight, 1.0), math.inf) for weight in (0.0, 1.0))
+    assert unlinked.renewed(pairs(1.0, 1.0)) is None
+    assert linked.renewed(pairs(1.0, 0.0)) is None
+    assert_agrees(linked.renewed(form := pairs(0.0, 2.0)).solve({}), Oracle(form))

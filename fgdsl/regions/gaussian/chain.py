@@ -1,19 +1,31 @@
 """The chain back end: a square-root filter and smoother over whichever elements are in play.
 
 The form becomes small operations (`chain_batches`), put in an order that holds few elements at once (`chain_order`,
-`chain_schedule`). A forward pass runs them (`chain_filter`) and a backward pass undoes it (`chain_smoother`).
+`chain_schedule`). A forward pass runs them (`chain_filter`) and a backward pass undoes it (`chain_smoother`). Quicker
+passes serve where they are as accurate (`chain_scalar`, `chain_covariance`).
 """
 
 from __future__ import annotations
 
+import copy
 import math
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from fgdsl.arrays import MEMORY_LIMIT, Floats
 from fgdsl.errors import InferenceError
-from fgdsl.regions.gaussian import chain_filter, chain_order, chain_scalar, chain_schedule, chain_smoother
+from fgdsl.regions.gaussian import (
+    chain_covariance,
+    chain_filter,
+    chain_inputs,
+    chain_order,
+    chain_scalar,
+    chain_schedule,
+    chain_smoother,
+)
 from fgdsl.regions.gaussian.belief import Improper, Sites
 from fgdsl.regions.gaussian.chain_batches import (
     OBSERVE,
@@ -22,6 +34,7 @@ from fgdsl.regions.gaussian.chain_batches import (
     Elements,
     Factor,
     Unsuitable,
+    factors_of,
     is_timed,
     lower,
     projection_of,
@@ -35,11 +48,13 @@ from fgdsl.rules.messages import Marginal, Moments
 # Flops per row: fixed, per element read, and per square of the number of elements held.
 ROW_COST, READ_COST, WIDTH_COST = 200, 10, 20
 SCALAR_ROW_COST = 50
+LONG = 2e7  # flops, from which on the covariance form is tried
+START = 32  # it leaves one operation in so many, and a few steps more, to the square-root form
 
 
 def prepare(form: Form, budget: float, filtering: bool = False) -> ChainSolver | None:
     """None if one solve would take more than `budget` flops, or too much memory."""
-    factors: list[Factor] = [*form.definitions, *form.observations, *form.ports, *form.queries]
+    factors = factors_of(form)
     cost, memory = _least_needs(factors)
     if cost > budget or memory + 48 * form.size > MEMORY_LIMIT or len(factors) >= 1 << 15:
         return None
@@ -70,29 +85,50 @@ class ChainSolver:
     exact = True
 
     def __init__(self, form: Form, filtering: bool) -> None:
+        form = chain_inputs.absorb(form)
         elements = Elements(form.variables)
         self.filtering = filtering
-        self.batches, order = chain_order.arrange(lower(form, elements, filtering), elements, filtering)
-        self.operations = chain_schedule.pack(self.batches)
-        definer = chain_schedule.definers(self.batches, len(order))
-        self.sequence = chain_schedule.as_early_as_possible(self.batches, self.operations, definer, order)
+        batches, order = chain_order.arrange(lower(form, elements, filtering), elements, filtering)
+        self.operations = chain_schedule.pack(batches)
+        self._definer = chain_schedule.definers(batches, len(order))
+        self.sequence = chain_schedule.as_early_as_possible(batches, self.operations, self._definer, order)
         self.times = np.empty(0, np.intp)
         if filtering:
-            wanted, self.times = chain_order.in_order_of_time(self.sequence, self.batches, elements, order)
-            self.sequence, _ = chain_schedule.with_parents_first(wanted, self.operations, definer)
-        self.slots = slots = chain_schedule.allot(self.sequence, self.operations, definer)
-        self.numbers = chain_schedule.numbers(self.batches)
-        is_single = slots.width <= 1 and not filtering and definer[1:].min(initial=0) >= 0
-        self.is_scalar = is_single and all(map(chain_scalar.serves, self.batches))
-        self.places, self.result_sizes = _places(self.batches)
+            wanted, self.times = chain_order.in_order_of_time(self.sequence, batches, elements, order)
+            self.sequence, _ = chain_schedule.with_parents_first(wanted, self.operations, self._definer)
+        self._tapes, self._cancels = _Tapes(), False
+        self._bind(batches)
 
-        rows = sum(len(batch) * batch.rows for batch in self.batches)
-        stride = chain_filter.stride_for(slots.width)
-        self.tape_length = int(3 * slots.load + 4 * FOOTER * rows + 16 * slots.total * (stride + FOOTER))
-        self.tape = np.empty(0)
-        self.memory = 0 if self.is_scalar else 8 * (self.tape_length + 4 * stride * stride)
-        self.cost = SCALAR_ROW_COST * rows if self.is_scalar else ROW_COST * rows + WIDTH_COST * slots.squared_load
-        self.detail = f"{len(self.sequence):,} steps, state width {slots.width}"
+        rows = sum(len(batch) * batch.rows for batch in batches)
+        width, self.memory, self.cost = 1, 0, float(SCALAR_ROW_COST * rows)
+        if not self.is_scalar:
+            width = self.slots.width
+            self.memory = 8 * (self._tape_length(1.0) + 4 * chain_filter.stride_for(width) ** 2)
+            self.cost = ROW_COST * rows + WIDTH_COST * self.slots.squared_load
+        self.detail = f"{len(self.sequence):,} steps, state width {width}"
+
+    def renewed(self, form: Form) -> ChainSolver | None:
+        """A solver for a form of the same structure with other numbers. None if the schedule does not fit it."""
+        if self.filtering:
+            return None
+        form = chain_inputs.absorb(form)
+        batches = lower(form, Elements(form.variables), False)
+        if len(batches) != len(self.batches) or not all(map(Batch.fits, batches, self.batches)):
+            return None
+        solver = copy.copy(self)
+        solver.operations = self.operations._replace(layouts=chain_schedule.layouts(batches))
+        solver._bind(batches)
+        return solver
+
+    def _bind(self, batches: list[Batch]) -> None:
+        self.batches, self.numbers = batches, chain_schedule.numbers(batches)
+        self.places, self.result_sizes = _places(batches)
+        has_scalars = not self.filtering and all(map(chain_scalar.serves, batches))
+        self.is_scalar = has_scalars and chain_scalar.holds_one(self.sequence, self.operations)
+
+    @cached_property
+    def slots(self) -> chain_schedule.Slots:
+        return chain_schedule.allot(self.sequence, self.operations, self._definer)
 
     def solve(self, sites: Sites) -> ChainBelief:
         ported = [batch for batch in self.batches if batch.kind == SITE]
@@ -100,51 +136,89 @@ class ChainSolver:
         for port, site in sites.items():
             if port in self.places:
                 parameters[0, self.places[port][0]], parameters[1, self.places[port][0]] = site
-        solve = self._solve_scalar if self.is_scalar else self._solve
-        return ChainBelief(self.places, *solve(parameters))
+        if self.is_scalar:
+            return self._by_scalars(parameters)
+        return self._by_covariances(parameters) or self._by_square_roots(parameters)
 
     def _new_results(self) -> Results:
         rows, entries = self.result_sizes
         return Results(np.empty(rows), np.empty(rows), np.empty(entries))
 
-    def _solve_scalar(self, sites: Floats) -> tuple[float, Results, Results]:
+    def _by_scalars(self, sites: Floats) -> ChainBelief:
         results = self._new_results()
-        arguments = self.sequence, self.operations.layouts, self.operations.batch, self.numbers, sites, *results[:2]
-        log_normaliser = chain_scalar.forward(*arguments)
+        log_normaliser = chain_scalar.run(self.sequence, self.operations, self.numbers, sites, *results[:2])
         if log_normaliser == math.inf:
             raise Improper
-        chain_scalar.backward(*arguments)
-        return log_normaliser, results, results
+        return ChainBelief(self.places, log_normaliser, results, results)
 
-    def _solve(self, sites: Floats) -> tuple[float, Results, Results]:
-        log_normaliser, tape = self._filter(sites)
+    def _by_covariances(self, no_sites: Floats) -> ChainBelief | None:
+        """Square roots for the start of the sequence, and covariances for the rest."""
+        width, load = self.slots.width, self.slots.squared_load
+        start = len(self.sequence) // START + 16 * width
+        is_steady = len(self.sequence) * (width**2 - 16) <= 8 * load  # or most of the matrix would lie idle
+        if self.cost < LONG or 2 * start > len(self.sequence) or not is_steady:
+            return None
+        if self.filtering or self._cancels or not all(map(chain_covariance.serves, self.batches)):
+            return None
+        tally, means, loadings = self._filter(no_sites, start)
+        if tally["flats"]:
+            return None
+        results, rest = self._new_results(), (self.sequence[start:], self.operations, self.slots)
+        tape = self._tapes.of("covariances", chain_covariance.tape_length(self.batches, width))
+        later = chain_covariance.run(self.batches, *rest, means, loadings, tape, results)
+        if later is None:
+            self._cancels = True  # and will again under a renewed solver's similar numbers
+            return None
+        self._smooth(tally, False, False, results, later.mean, later.covariance)
+        return ChainBelief(self.places, float(tally["log_normaliser"]) + later.log_normaliser, results, results)
 
-        def smooth(filtering: bool) -> Results:
-            results = self._new_results()
-            if results.means.size:
-                chain_smoother.run(tape, chain_filter.stride_for(self.slots.width), sites.size > 0, filtering, results)
-            return results
+    def _by_square_roots(self, sites: Floats) -> ChainBelief:
+        tally = self._filter(sites, len(self.sequence)).tally
+        timed = untimed = self._smooth(tally, sites.size > 0, self.filtering, self._new_results())
+        if self.filtering and not all(map(is_timed, self.places)):
+            untimed = self._smooth(tally, sites.size > 0, False, self._new_results())
+        return ChainBelief(self.places, float(tally["log_normaliser"]), timed, untimed)
 
-        timed = smooth(self.filtering)
-        return log_normaliser, timed, smooth(False) if self.filtering and not all(map(is_timed, self.places)) else timed
+    def _tape_length(self, share: float) -> int:
+        """An estimate, for this share of the sequence."""
+        rows = sum(len(batch) * batch.rows for batch in self.batches)
+        margin = 16 * (self.slots.width + 2) * (chain_filter.stride_for(self.slots.width) + FOOTER)
+        return int(share * (3 * self.slots.load + 4 * FOOTER * rows)) + margin
 
-    def _filter(self, sites: Floats) -> tuple[float, Floats]:
+    def _filter(self, sites: Floats, count: int) -> chain_filter.Filtered:
         noiseless = any(batch.kind == OBSERVE and not batch.noise.all() for batch in self.batches)
+        plan, length = (
+            (self.sequence[:count], self.operations, self.slots),
+            self._tape_length(count / len(self.sequence)),
+        )
         while True:
-            if len(self.tape) < self.tape_length:
-                self.tape = aligned(self.tape_length)
-            plan = self.sequence, self.operations, self.slots
-            tally = chain_filter.run(*plan, self.numbers, sites, self.times, self.tape, noiseless)
-            if tally["status"] != TAPE_FULL:
+            tape = self._tapes.of("roots", length)
+            filtered = chain_filter.run(*plan, self.numbers, sites, self.times, tape, noiseless)
+            if (status := filtered.tally["status"]) != TAPE_FULL:
                 break
-            self.tape_length *= 2
-        if tally["status"] == IMPROPER:
+            length = 2 * len(tape)
+        if status == IMPROPER:
             raise Improper
-        if tally["status"] == CONTRADICTED:
-            culprit = self.batches[self.operations.batch[tally["culprit"]]].factor
+        if status == CONTRADICTED:
+            culprit = self.batches[self.operations.batch[filtered.tally["culprit"]]].factor
             assert isinstance(culprit, Observation)
             raise InferenceError(f"{culprit.label} has no noise, and contradicts the rest of the model and the data")
-        return float(tally["log_normaliser"]), self.tape[: tally["written"]]
+        return filtered
+
+    def _smooth(self, tally: Any, has_sites: bool, filtering: bool, results: Results, *last: Floats) -> Results:
+        if results.means.size:
+            tape, stride = self._tapes["roots"][: tally["written"]], chain_filter.stride_for(self.slots.width)
+            chain_smoother.run(tape, stride, has_sites, filtering, results, *last)
+        return results
+
+
+class _Tapes(dict[str, Floats]):
+    """Memory that one solve after another reuses, since touching fresh pages is dear."""
+
+    def of(self, name: str, length: int) -> Floats:
+        if name not in self or len(self[name]) < length:
+            self[name] = aligned(length)
+        return self[name]
 
 
 def _places(batches: list[Batch]) -> tuple[dict[Factor, tuple[slice, slice]], tuple[int, int]]:

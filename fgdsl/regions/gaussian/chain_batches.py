@@ -10,10 +10,11 @@ import numpy as np
 from fgdsl.arrays import Array, Floats, Integers, Shape, with_rank
 from fgdsl.regions.gaussian.chain_noise import decorrelate, roots
 from fgdsl.regions.gaussian.factors import Definition, Form, Observation, Port, Query
-from fgdsl.regions.gaussian.linear import Linear, Variable, as_linear
+from fgdsl.regions.gaussian.linear import Linear, Term, Variable, as_linear
 
 DEFINE, FLAT, OBSERVE, SITE, ASK = range(5)
 NOTHING = 0  # an element that is always zero; it stands for every read whose weight is zero
+FEW_OWN = 2  # elements that each row of one operation may read beside those that the rows share
 UNTIMED = np.iinfo(np.int32).min
 
 Factor = Definition | Observation | Port | Query
@@ -21,6 +22,13 @@ Factor = Definition | Observation | Port | Query
 
 class Unsuitable(Exception):
     """The chain back end cannot serve this form."""
+
+
+@dataclass(frozen=True, eq=False)
+class Driven(Definition):
+    """A definition whose noise is `root @ (independent standard normals)`."""
+
+    root: Floats  # (operations or 1, rows, any)
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +55,11 @@ class Batch:
     @property
     def rows(self) -> int:
         return self.weights.shape[1]
+
+    def fits(self, other: Batch) -> bool:
+        """Whether it differs from the other only in its numbers."""
+        alike = self.kind == other.kind and self.rows == other.rows
+        return alike and np.array_equal(self.reads, other.reads) and np.array_equal(self.targets, other.targets)
 
 
 class Elements:
@@ -77,12 +90,18 @@ def lower(form: Form, elements: Elements, filtering: bool) -> list[Batch]:
     definitions = [_definition(each, elements) for each in form.definitions if each.target.size]
     others = [
         *(_observation(each, elements) for each in form.observations if each.mean.size),
-        *(_rows(SITE, each, each.projection, False, elements) for each in form.ports if each.projection.size),
-        *(_rows(ASK, each, each.projection, each.vector, elements) for each in form.queries if each.projection.size),
+        *(rows_of(SITE, each, each.projection, False, elements) for each in form.ports if each.projection.size),
+        *(rows_of(ASK, each, each.projection, each.vector, elements) for each in form.queries if each.projection.size),
     ]
     if filtering:
         others = [replace(batch, times=_times(batch)) for batch in others]
-    return [*definitions, *_flat(definitions, elements), *others] or [_rows(ASK, None, as_linear(0.0), False, elements)]
+    return [*definitions, *_flat(definitions, elements), *others] or [
+        rows_of(ASK, None, as_linear(0.0), False, elements)
+    ]
+
+
+def factors_of(form: Form) -> list[Factor]:
+    return [*form.definitions, *form.observations, *form.ports, *form.queries]
 
 
 def projection_of(factor: Factor) -> Linear:
@@ -124,7 +143,7 @@ def _per_row(array: Array, shape: Shape, grouped: bool) -> Array:
     return _listed(array if grouped else array[..., None], plate, (rows,))
 
 
-def _rows(kind: int, factor: Factor | None, linear: Linear, grouped: bool, elements: Elements) -> Batch:
+def rows_of(kind: int, factor: Factor | None, linear: Linear, grouped: bool, elements: Elements) -> Batch:
     """One operation per entry of `linear`, or if `grouped` per vector along its last axis."""
     plate, rows = _split_shape(linear.shape, grouped)
     all_reads, all_weights = [], []
@@ -145,16 +164,27 @@ def _rows(kind: int, factor: Factor | None, linear: Linear, grouped: bool, eleme
     if not weights.all():
         reads = np.where(weights.any(axis=1), reads, np.int32(NOTHING))
     count = math.prod(plate)
-    reads = np.require(_spread(reads, (count, reads.shape[1])), requirements="CW")
+    reads = np.require(_spread(reads, (count, reads.shape[1])), requirements=("C", "W"))
     offsets = _per_row(linear.offset, linear.shape, grouped)
     return Batch(kind, reads, np.empty((count, 0), np.int32), weights, offsets, np.empty((1, rows, 0)), factor)
 
 
-def _reads_as_one(linear: Linear) -> bool:
-    """Whether the rows along the last axis read the same elements, and are few enough to be held at once."""
-    if not linear.shape or any(term.positions.shape[-2] > 1 for term in linear.terms):
+def reads_as_one(linear: Linear) -> bool:
+    """Whether the rows along the last axis share what they read, and are few enough to be held at once."""
+    if not linear.shape:
         return False
-    return 1 < linear.shape[-1] <= sum(term.positions.shape[-1] for term in linear.terms)
+    own = [term for term in linear.terms if term.positions.shape[-2] > 1]
+    own_count, count = (sum(term.positions.shape[-1] for term in terms) for terms in (own, linear.terms))
+    return 1 < linear.shape[-1] <= count - own_count and own_count <= FEW_OWN and not any(map(runs_along_time, own))
+
+
+def runs_along_time(term: Term) -> bool:
+    """Whether the rows along the last axis read different times."""
+    variable, _, positions = term
+    if variable.time_axis is None or not positions.size:
+        return False
+    times = np.unravel_index(positions[(0,) * (positions.ndim - 2)], variable.shape)[variable.time_axis]
+    return bool((times != times[0]).any())
 
 
 def _covariances(factor: Definition | Observation) -> Floats:
@@ -168,15 +198,19 @@ def _definition(definition: Definition, elements: Elements) -> Batch:
     targets = _spread(elements.numbers(variable, positions[..., 0]), mean.shape)
 
     def lowered(grouped: bool) -> Batch:
-        batch = _rows(DEFINE, definition, mean, grouped, elements)
-        if noise.full:
+        batch = rows_of(DEFINE, definition, mean, grouped, elements)
+        if isinstance(definition, Driven):
+            root = definition.root
+        elif noise.full:
             root = roots(_covariances(definition))
         else:
             root = np.sqrt(_per_row(noise.spread, mean.shape, grouped))[..., None] * np.eye(batch.rows)
-        own = np.require(targets.reshape(-1, batch.rows), requirements="CW")
+        own = np.require(targets.reshape(-1, batch.rows), requirements=("C", "W"))
         return replace(batch, targets=own, noise=root[..., root.any(axis=(0, 1))])
 
-    if not (noise.full or _reads_as_one(mean)):
+    if isinstance(definition, Driven):
+        return lowered(grouped=definition.root.shape[1] > 1)
+    if not (noise.full or reads_as_one(mean)):
         return lowered(grouped=False)
     batch = lowered(grouped=True)
     reads_itself = not set(batch.reads[-1].tolist()).isdisjoint(batch.targets[-1].tolist())
@@ -185,8 +219,8 @@ def _definition(definition: Definition, elements: Elements) -> Batch:
 
 def _observation(observation: Observation, elements: Elements) -> Batch:
     mean, noise = observation.mean, observation.noise
-    grouped = noise.full or (observation.time is None and _reads_as_one(mean))
-    batch = _rows(OBSERVE, observation, mean, grouped, elements)
+    grouped = noise.full or (observation.time is None and reads_as_one(mean))
+    batch = rows_of(OBSERVE, observation, mean, grouped, elements)
     weights, offsets = batch.weights, batch.offsets - observation.value.reshape(-1, batch.rows)
     if noise.full and batch.rows > 1:
         weights, offsets, variances = decorrelate(weights, offsets, _covariances(observation))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -50,6 +50,14 @@ LOG_TWO_PI = math.log(2 * math.pi)
 AGREEMENT = 1e-9  # relative; how far a redundant noiseless observation may be from what is already known
 
 
+class Filtered(NamedTuple):
+    """The elements in play at the end are `means + loadings @ sources`, with one row per slot."""
+
+    tally: Any  # a TALLY record
+    means: Floats
+    loadings: Floats
+
+
 def stride_for(width: int) -> int:
     """Room for the sources: fewer than twice the width before a definition, which adds at most the width."""
     return 3 * width + 2 * LANES & -LANES
@@ -64,18 +72,22 @@ def run(
     times: Array,
     tape: Floats,
     noiseless: bool,
-) -> Any:
-    """Gives the final TALLY. `sites` is (2, rows), and `times` is empty unless filtering."""
-    tally = np.zeros(1, TALLY)
+) -> Filtered:
+    """Runs the whole sequence, or its start. `sites` is (2, rows), and `times` is empty unless filtering."""
+    tallies = np.zeros(1, TALLY)
+    tally, stride, slot_count = tallies[0], stride_for(slots.width), FIRST_SLOT + slots.width
     tally["noiseless"] = noiseless
-    stride = stride_for(slots.width)
-    floats = aligned((slots.total + 6) * stride + slots.total + int(operations.layouts["length"].max()))
+    rows, longest = slot_count + slots.width, int(operations.layouts["length"].max())  # new rows are formed apart
+    floats = aligned((rows + 6) * stride + rows + longest)
     floats[:] = 0
-    integers = np.zeros((4, max(slots.total + 1, int(operations.layouts["length"].max()))), np.int64)
-    tilted = int(FLAT in operations.layouts["kind"] and sites.size > 0)
-    schedule = sequence, *operations, slots.slot, slots.last_use, slots.total
-    _run(*schedule, numbers, sites, times, tape, tally, floats, integers, stride, tilted)
-    return tally[0]
+    integers = np.zeros((4, max(slot_count + 1, longest)), np.int64)
+    tilted = int(sites.size > 0 and FLAT in operations.layouts["kind"])
+    schedule = sequence, *operations, slots.slot, slots.last_use, slot_count
+    _run(*schedule, numbers, sites, times, tape, tallies, floats, integers, stride, tilted)
+    held, state = integers[0, : tally["held"]], np.zeros((slot_count, 1 + tally["sources"]))
+    state[held, 0] = floats[(rows + 6) * stride + held]
+    state[held, 1:] = floats[6 * stride : (rows + 6) * stride].reshape(rows, stride)[held, : tally["sources"]]
+    return Filtered(tally, state[FIRST_SLOT:, 0], state[FIRST_SLOT:, 1:])
 
 
 @kernel
@@ -102,8 +114,9 @@ def _run(
     signs = pointer(floats)
     row, step, free = ahead(signs, stride), ahead(signs, 2 * stride), ahead(signs, 3 * stride)
     units, loadings = ahead(signs, 5 * stride - 1), ahead(signs, 6 * stride)
-    means = ahead(loadings, slot_count * stride)
-    tally, terms, slot = tallies[0], ahead(means, slot_count), pointer(slots)
+    rows = 2 * slot_count - FIRST_SLOT
+    means = ahead(loadings, rows * stride)
+    tally, terms, slot = tallies[0], ahead(means, rows), pointer(slots)
     units[0], held[0] = 1.0, TILT_SLOT
     front = Front(tally, stride, tilted, held, means, loadings, signs, units, row, step, free, kept, pointer(tape))
     last_time = 0
@@ -127,7 +140,7 @@ def _run(
             if layout.kind == OBSERVE and np.isnan(offsets[n]):
                 continue
             if layout.kind <= FLAT:
-                into = loadings_of(front, slot[targets[n]])
+                into = loadings_of(front, slot_count + n)
                 clear(into, stride)
             else:
                 into = row if layout.kind <= SITE else ahead(body, n * length)
@@ -135,16 +148,33 @@ def _run(
             mean, size = _form_row(front, own, reads, layout.length, slot, terms, places, into)
             mean += offsets[n]
             if layout.kind <= FLAT:
-                means[slot[targets[n]]], expires[slot[targets[n]]] = mean, pointer(last_use)[targets[n]]
+                means[slot_count + n] = mean
                 for k in range(layout.sources):
                     into[tally.sources + k] = noise[n * layout.sources + k]
-            elif layout.kind == OBSERVE:
-                _observe(front, mean, noise[n], size + abs(offsets[n]))
-            elif layout.kind == SITE:
-                _weigh(front, mean, sites[0, result], sites[1, result], result)
+            elif layout.kind <= SITE:
+                pivot, multiple, factor = aim(front)
+                sign = signs[pivot] if pivot >= 0 else 1.0
+                precision, weighted_mean = (sites[0, result], sites[1, result]) if layout.kind == SITE else (0.0, 0.0)
+                if layout.kind == OBSERVE:
+                    change = _observe(tally, mean, multiple, sign, noise[n], size + abs(offsets[n]))
+                else:
+                    change = _weigh(tally, mean, multiple, sign, precision, weighted_mean)
+                if pivot >= 0:
+                    turn(front, 0, pivot, factor, change.shift, change.scale, change.explained)
+                    signs[pivot] = change.sign
+                if layout.kind == SITE:
+                    if change.sign == 0:
+                        loadings_of(front, TILT_SLOT)[pivot] += weighted_mean * multiple
+                    body = ahead(front.tape, tally.written)
+                    body[0], body[1], body[2], body[3] = change.left, change.left * mean, precision, weighted_mean
+                    footer = write(front, SITED, LANES)
+                    footer[0], footer[1], footer[2] = pivot, result, multiple * change.scale
             else:
                 body[layout.rows * length + n] = mean
         if layout.kind <= FLAT:
+            for n in range(layout.rows):
+                _move(front, slot_count + n, slot[targets[n]])
+                expires[slot[targets[n]]] = pointer(last_use)[targets[n]]
             _admit(front, layout.sources, layout.kind == FLAT, expires, slot_count, now)
         elif layout.kind > SITE:
             footer = write(front, ASKED, layout.rows * length + padded(layout.rows))
@@ -155,11 +185,16 @@ def _run(
             )
         elif tilted:
             absorb_tilt(front)
+        is_last = now == len(batch) - 1
+        if is_last:
+            tally.held, held[0] = 0, TILT_SLOT
+        if tally.status == RUNNING and (
+            is_last or (layout.kind <= FLAT and tally.sources >= max(2 * tally.held, LANES))
+        ):
+            compress(front)
         if tally.status != RUNNING:
             tally.culprit = operation
             return
-    tally.held, held[0] = 0, TILT_SLOT
-    compress(front)
     tally.log_normaliser += means[TILT_SLOT]
 
 
@@ -199,6 +234,13 @@ def _form_row(
 
 
 @part
+def _move(front: Front, source: int, slot: int) -> None:
+    front.means[slot] = front.means[source]
+    for k in range(0, front.stride, LANES):
+        store(loadings_of(front, slot), k, load(loadings_of(front, source), k))
+
+
+@part
 def _admit(front: Front, sources: int, flat: bool, expires: Pointer, slot_count: int, now: int) -> None:
     """After a definition: add its sources, and let go of the elements that have had their last use."""
     tally = front.tally
@@ -211,63 +253,50 @@ def _admit(front: Front, sources: int, flat: bool, expires: Pointer, slot_count:
         front.held[held] = slot
         held += expires[slot] > now
     tally.held, front.held[held] = held, TILT_SLOT
-    if tally.sources >= max(2 * held, LANES):
-        compress(front)
+
+
+class _Change(NamedTuple):
+    """The row's source becomes shift + scale · (a source of this sign). The shares are of its variance."""
+
+    shift: float
+    scale: float
+    sign: float
+    explained: float
+    left: float
 
 
 @part
-def _observe(front: Front, mean: float, noise: float, size: float) -> None:
-    """The row plus noise is zero."""
-    tally = front.tally
-    pivot, multiple, factor = aim(front)
-    if pivot >= 0 and front.signs[pivot] == 0:
+def _observe(tally: Any, mean: float, multiple: float, sign: float, noise: float, size: float) -> _Change:
+    """The row, which is mean + multiple · source, plus noise is zero."""
+    if sign == 0:
         tally.log_normaliser -= np.log(abs(multiple))
-        turn(front, 0, pivot, factor, -mean / multiple, np.sqrt(noise) / abs(multiple), 0.0)
-        front.signs[pivot] = 1.0
         tally.flats -= 1
-        return
-    variance = multiple * multiple * front.signs[pivot] if pivot >= 0 else 0.0
+        return _Change(-mean / multiple, np.sqrt(noise) / abs(multiple), 1.0, 0.0, 0.0)
+    variance = multiple * multiple * sign
     spread = variance + noise
-    if spread == 0:
-        if noise > 0:
-            tally.status = IMPROPER
-        elif abs(mean) > AGREEMENT * size:
-            tally.status = CONTRADICTED
-        return
-    tally.log_normaliser -= (LOG_TWO_PI + np.log(abs(spread)) + mean * mean / spread) / 2
-    if pivot >= 0:
-        sign = front.signs[pivot]
-        turn(front, 0, pivot, factor, -mean * multiple * sign / spread, np.sqrt(abs(noise / spread)), variance / spread)
-        front.signs[pivot] = sign if spread > 0 else -sign
+    if spread != 0:
+        tally.log_normaliser -= (LOG_TWO_PI + np.log(abs(spread)) + mean * mean / spread) / 2
+    elif noise > 0:
+        tally.status = IMPROPER
+    elif abs(mean) > AGREEMENT * size:
+        tally.status = CONTRADICTED
+    left, shift = noise / spread, -mean * multiple * sign / spread
+    return _Change(shift, np.sqrt(abs(left)), sign if spread > 0 else -sign, variance / spread, left)
 
 
 @part
-def _weigh(front: Front, mean: float, precision: float, weighted_mean: float, result: int) -> None:
+def _weigh(tally: Any, mean: float, multiple: float, sign: float, precision: float, weighted_mean: float) -> _Change:
     """Multiply by a site on the row."""
-    tally = front.tally
-    pivot, multiple, factor = aim(front)
-    sign = front.signs[pivot] if pivot >= 0 else 1.0
     variance, pull = multiple * multiple * sign, weighted_mean - precision * mean
     if sign == 0 and precision != 0:
-        left, scale = 0.0, 1 / (np.sqrt(abs(precision)) * abs(multiple))
+        scale = 1 / (np.sqrt(abs(precision)) * abs(multiple))
         tally.log_normaliser += (weighted_mean * weighted_mean / precision + LOG_TWO_PI) / 2 + np.log(scale)
-        turn(front, 0, pivot, factor, pull / (precision * multiple), scale, 0.0)
-        front.signs[pivot] = np.sign(precision)
         tally.flats -= 1
-    elif precision * variance == -1:
+        return _Change(pull / (precision * multiple), scale, 1.0 if precision > 0 else -1.0, 0.0, 0.0)
+    if precision * variance == -1:
         tally.status = IMPROPER
-        return
-    else:
-        left = 1 / (1 + precision * variance)
-        scale = np.sqrt(abs(left))
-        exponent = mean * (weighted_mean + pull) + weighted_mean * weighted_mean * variance
-        tally.log_normaliser += left * exponent / 2 + np.log(scale)
-        if pivot >= 0:
-            turn(front, 0, pivot, factor, pull * multiple * sign * left, scale, precision * variance * left)
-            front.signs[pivot] = sign if left > 0 else -sign
-        if sign == 0:
-            loadings_of(front, TILT_SLOT)[pivot] += weighted_mean * multiple
-    body = ahead(front.tape, tally.written)
-    body[0], body[1], body[2], body[3] = left, left * mean, precision, weighted_mean
-    footer = write(front, SITED, LANES)
-    footer[0], footer[1], footer[2] = pivot, result, multiple * scale
+    left = 1 / (1 + precision * variance)
+    scale = np.sqrt(abs(left))
+    exponent = mean * (weighted_mean + pull) + weighted_mean * weighted_mean * variance
+    tally.log_normaliser += left * exponent / 2 + np.log(scale)
+    return _Change(pull * multiple * sign * left, scale, sign if left > 0 else -sign, precision * variance * left, left)

@@ -20,10 +20,19 @@ def roots(covariances: Floats) -> Floats:
 def decorrelate(weights: Floats, offsets: Floats, covariances: Floats) -> tuple[Floats, Floats, Floats]:
     """Subtract from each observed row what the rows before it say about its noise. Gives the variances left too."""
     count, rows = offsets.shape
+    if count > 1 and len(weights) == len(covariances) == 1 and _gaps_are_whole(offsets):
+        both, _, variances = decorrelate(np.dstack([weights, np.eye(rows)[None]]), np.zeros((1, rows)), covariances)
+        if variances.all():  # otherwise an offset that cancels must be an exact zero
+            return both[:, :, :-rows], offsets @ both[0, :, -rows:].T, variances
     weights = np.array(np.broadcast_to(weights, (count, *weights.shape[1:])), order="C")
     offsets, variances = np.array(offsets, order="C"), np.ones(offsets.shape)
     _eliminate(np.array(covariances, order="C"), weights, offsets, variances, np.empty((rows, rows)))
     return weights, offsets, variances
+
+
+def _gaps_are_whole(offsets: Floats) -> bool:
+    missing = np.isnan(offsets)
+    return all(np.array_equal(column, missing[:, 0]) for column in missing.T[1:])
 
 
 @kernel

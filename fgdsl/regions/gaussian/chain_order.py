@@ -33,7 +33,7 @@ LONG = 8  # a row that reads more elements than this, beyond twice its operation
 def arrange(batches: list[Batch], elements: Elements, filtering: bool) -> tuple[list[Batch], Array]:
     """The batches with their long rows turned into running sums, and the order of all elements, new ones included."""
     summed = [batch for batch in batches if _is_long(batch)]
-    if not summed and [(len(variable.shape), variable.time_axis) for variable in elements.spans] == [(1, 0)]:
+    if not summed and _is_lone_chain(batches, elements):
         return batches, np.arange(elements.count, dtype=np.int32)  # its own definitions put a lone chain in order
     ties = [batch for batch in batches if filtering or batch not in summed or not _has_few_rows(batch)]
     order = _order(batches, ties, elements, filtering)
@@ -64,6 +64,16 @@ def in_order_of_time(sequence: Array, batches: list[Batch], elements: Elements, 
     labels = np.concatenate([_latest(series, _touched(batch)) for batch in batches])
     asks = np.concatenate([np.full(len(batch), batch.kind == ASK) for batch in batches])
     return sequence[np.lexsort((asks[sequence], times[sequence], labels[sequence]))], times
+
+
+def _is_lone_chain(batches: list[Batch], elements: Elements) -> bool:
+    """Whether there is just one variable, which is defined a whole step at a time."""
+    if [variable.time_axis for variable in elements.spans] != [0]:
+        return False
+    (variable,) = elements.spans
+    return len(variable.shape) == 1 or any(
+        batch.kind == DEFINE and len(batch) > 1 and batch.rows * variable.shape[0] == variable.size for batch in batches
+    )
 
 
 def _operation_times(batch: Batch, clock: Array) -> Array:

@@ -30,17 +30,22 @@ class Operations(NamedTuple):
 
 
 class Slots(NamedTuple):
-    """Where each element is held, from its definition to its last use."""
+    """Where each element is held, from its definition to its last use. A target may take the slot of a read."""
 
     slot: Array
     last_use: Array  # a position in the sequence
-    total: int
     width: int  # the most elements that are held at once
     load: float  # the number of elements held, summed over all rows
     squared_load: float
 
 
 def pack(batches: list[Batch]) -> Operations:
+    owners = np.concatenate([np.full(len(batch), n, np.uint16) for n, batch in enumerate(batches)])
+    links = np.concatenate([array.ravel() for batch in batches for array in (batch.reads, batch.targets)])
+    return Operations(layouts(batches), owners, links)
+
+
+def layouts(batches: list[Batch]) -> Array:
     records = []
     first = 0
     used = dict.fromkeys(("links", "numbers", "results", "covariances"), 0)
@@ -61,9 +66,7 @@ def pack(batches: list[Batch]) -> Operations:
         record += place("covariances", len(batch), result_sizes(batch)[1])
         records.append(tuple(record))
         first += len(batch)
-    owners = np.concatenate([np.full(len(batch), n, np.uint16) for n, batch in enumerate(batches)])
-    links = np.concatenate([array.ravel() for batch in batches for array in (batch.reads, batch.targets)])
-    return Operations(np.array(records, LAYOUT), owners, links)
+    return np.array(records, LAYOUT)
 
 
 def numbers(batches: list[Batch]) -> Floats:
@@ -199,10 +202,10 @@ def _allot(
     slots: Array,
     last_uses: Array,
     spares: Array,
-) -> tuple[int, int, float, float]:
+) -> tuple[int, float, float]:
     """Goes backwards: an element takes a slot where it is first met, and gives it up at its definition."""
     slot, last_use, spare = pointer(slots), pointer(last_uses), pointer(spares)
-    total, held, width, load, squared_load = FIRST_SLOT, 0, 0, 0, 0
+    total, held, load, squared_load = FIRST_SLOT, 0, 0, 0
     for now in range(len(sequence) - 1, -1, -1):
         operation = pointer(sequence)[now]
         layout = layouts[pointer(batch)[operation]]
@@ -210,17 +213,16 @@ def _allot(
         defined = layout.rows if layout.kind <= FLAT else 0
         for k in range(defined):
             total, held = _hold(targets[k], now, slot, last_use, spare, total, held)
-        width = max(width, held)
+        for k in range(defined):
+            spare[total - FIRST_SLOT - held] = slot[targets[k]]
+            held -= 1
         reads = ahead(pointer(links), layout.reads + operation * layout.reads_step)
         for k in range(layout.length):
             if pointer(definer)[reads[k]] >= 0:
                 total, held = _hold(reads[k], now, slot, last_use, spare, total, held)
-        for k in range(defined):
-            spare[total - FIRST_SLOT - held] = slot[targets[k]]
-            held -= 1
         load += layout.rows * held
         squared_load += layout.rows * held * held
-    return total, width, float(load), float(squared_load)
+    return total - FIRST_SLOT, float(load), float(squared_load)
 
 
 @part

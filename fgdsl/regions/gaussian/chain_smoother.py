@@ -54,9 +54,13 @@ class _Posterior(NamedTuple):
     spare: Pointer  # a matrix
 
 
-def run(tape: Floats, stride: int, has_sites: bool, filtering: bool, results: Results) -> None:
+def run(tape: Floats, stride: int, has_sites: bool, filtering: bool, results: Results, *last: Floats) -> None:
+    """`last` is the posterior mean and covariance of the sources at the end of the tape, if it leaves any."""
     floats = aligned((3 * stride + 7) * stride)
     floats[:] = 0
+    if last:
+        lines, count = floats.reshape(-1, stride), len(last[0])
+        lines[0, :count], lines[1, :count], lines[7 : 7 + count, :count] = 1.0, *last
     _run(tape, floats, stride, has_sites, filtering, *results)
 
 

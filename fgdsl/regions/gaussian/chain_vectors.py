@@ -7,12 +7,13 @@ are padded with zeros to a multiple of `LANES` instead. Numba's cache does not n
 from __future__ import annotations
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import types
-from numba.extending import intrinsic, models, overload, register_jitable, register_model
+from numba import njit, types
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from fgdsl.arrays import Floats
 
@@ -21,8 +22,14 @@ Pointer = Any  # indexes like an array, with no length and no reference count
 LANES = 4
 _VECTOR = ir.VectorType(ir.DoubleType(), LANES)
 
-# A part of a kernel. It is compiled into its callers and, having no entry from Python, compiles quickly.
-part = register_jitable(forceinline=True, error_model="numpy", fastmath={"contract"})
+
+def part(function: Callable[..., Any]) -> Any:
+    """A part of a kernel. It is compiled into its callers and, having no entry from Python, compiles quickly."""
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
+    compiled = njit(function, forceinline=True, error_model="numpy", fastmath={"contract"}, **options)
+    template = compiled.get_call_template  # by itself, Numba compiles a copy for each constant argument
+    compiled.get_call_template = lambda arguments, named: template(tuple(map(types.unliteral, arguments)), named)
+    return compiled
 
 
 class _Lanes(types.Type):
@@ -97,15 +104,39 @@ def total(_: Any, lanes: Any) -> Any:
     return types.float64(_LANES), emit
 
 
+@intrinsic
+def flip(_: Any, one: Any, other: Any, stride: Any, kept: Any) -> Any:
+    """Two square blocks of `LANES` rows keep this share of themselves, and take the rest from the other, flipped."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        def shuffled(a: Any, b: Any, *lanes: int) -> Any:
+            return builder.shuffle_vector(a, b, ir.VectorType(ir.IntType(32), LANES)(lanes))
+
+        def transposed(rows: list[Any]) -> list[Any]:
+            pairs = [[shuffled(*rows[n : n + 2], k, k + 4, k + 2, k + 6) for n in (0, 2)] for k in (0, 1)]
+            return [shuffled(*pair, k, k + 1, k + 4, k + 5) for k in (0, 2) for pair in pairs]
+
+        starts = [builder.mul(args[2], args[2].type(n)) for n in range(LANES)]
+        addresses = [[_lanes_at(builder, block, start) for start in starts] for block in args[:2]]
+        blocks = [[builder.load(address, align=8) for address in block] for block in addresses]
+        keep, take = _repeated(builder, args[3]), _repeated(builder, builder.fsub(args[3].type(1), args[3]))
+        for block, own, others in zip(addresses, blocks, map(transposed, reversed(blocks)), strict=True):
+            for address, row, column in zip(block, own, others, strict=True):
+                builder.store(builder.fadd(builder.fmul(keep, row), builder.fmul(take, column)), address, align=8)
+        return context.get_dummy_value()
+
+    return types.none(one, other, types.intp, types.float64), emit
+
+
 def _define(operation: Any, instruction: str) -> None:
-    @intrinsic
-    def apply(_: Any, left: Any, right: Any) -> Any:
-        def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
-            return getattr(builder, instruction)(*(_repeated(builder, arg) for arg in args), flags=["contract"])
+    operands = (_LANES, _LANES), (_LANES, types.float64), (types.float64, _LANES)
+    type_callable(operation)(lambda _: lambda left, right: _LANES if (left, right) in operands else None)
 
-        return _LANES(left, right), emit
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
+        return getattr(builder, instruction)(*(_repeated(builder, arg) for arg in args), flags=["contract"])
 
-    overload(operation)(lambda a, b: (lambda a, b: apply(a, b)) if _LANES in (a, b) else None)
+    for pair in operands:
+        lower_builtin(operation, *pair)(emit)
 
 
 _define(operator.add, "fadd")

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from fgdsl.errors import InferenceError
 from fgdsl.regions.gaussian import dense
 from fgdsl.regions.gaussian.belief import Solver
-from fgdsl.regions.gaussian.factors import Form
+from fgdsl.regions.gaussian.factors import Definition, Form, Observation
 
 AFFORDABLE = 2e10  # flops of one exact solve: under a second, and a few seconds for a loop
 AFFORDABLE_READINGS = 10  # or as much as reading the form this often, which no approximation would beat by much
@@ -63,9 +63,10 @@ def _insisting(backend: str, form: Form, otherwise: str, **options: bool) -> Pri
 def _reading_cost(form: Form) -> float:
     """About the least that any back end but the dense one would spend."""
     total = OVERHEAD
-    for linear in [each.mean for each in (*form.definitions, *form.observations)] + [p.projection for p in form.ports]:
+    noisy: list[Definition | Observation] = [*form.definitions, *form.observations]
+    for linear in [each.mean for each in noisy] + [p.projection for p in form.ports]:
         width = sum(term.positions.shape[-1] for term in linear.terms)
         total += linear.size * width * (ENTRY + PAIR * min(width, form.size))
-    for noise in (each.noise for each in (*form.definitions, *form.observations)):
+    for noise in (each.noise for each in noisy):
         total += PAIR * noise.spread.size * noise.spread.shape[-1] if noise.full else 0
     return total

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from contextlib import suppress
 from functools import cache, cached_property
@@ -19,6 +20,7 @@ from fgdsl.regions.gaussian.sparse_cholesky import analyse
 from fgdsl.regions.gaussian.sparse_covariance import Covariance, Imprecise, border_limit
 from fgdsl.regions.gaussian.sparse_equalities import FEW, Affine, Matrix, stacked
 from fgdsl.regions.gaussian.sparse_order import Order, minimum_degree
+from fgdsl.regions.gaussian.threads import blas_threads
 from fgdsl.rules.messages import Marginal, Moments, Site
 
 # Prices, in the flops that dense BLAS does in the same time.
@@ -47,13 +49,18 @@ def prepare(form: Form, budget: float) -> SparseSolver | None:
     precision = gram(rows.noisy.matrix, 1 / rows.variances)
     if not np.isfinite(precision.data).all():
         return None
-    pattern = abs(precision) + gram(abs(rows.ports.matrix), np.ones(len(rows.ports.offset)))
-    pattern = pattern + pattern.T  # a sum may cancel to zero on one side only
-    order = minimum_degree(pattern, budget - cost)
+    links = _links(rows, precision)
+    order = minimum_degree(links, budget - cost)
     if order is None:
         return None
-    solver = SparseSolver(rows, weighted, precision, pattern, order, cost + order.cost)
-    return solver if solver.keeps_digits() else None
+    solver = SparseSolver(links, order, cost + order.cost)
+    return solver if solver.bind(rows, weighted, precision) else None
+
+
+def _links(rows: Rows, precision: Matrix) -> Matrix:
+    """Which pairs of unknowns meet in a row or a port."""
+    links = abs(precision) + gram(abs(rows.ports.matrix), np.ones(len(rows.ports.offset)))
+    return (links + links.T).astype(bool)  # a sum may cancel to zero on one side only
 
 
 def _least_cost(form: Form) -> float:
@@ -79,23 +86,42 @@ class SparseSolver:
     name = "sparse"
     exact = True
 
-    def __init__(
-        self, rows: Rows, weighted: Affine, precision: Matrix, pattern: Matrix, order: Order, cost: float
-    ) -> None:
-        self.rows, self.cost = rows, cost
-        self.places = np.empty(rows.size, np.int32)
-        self.places[order.unknowns] = np.arange(rows.size)
+    def __init__(self, links: Matrix, order: Order, cost: float) -> None:
+        self._links, self._order, self.cost = links, order, cost
+        size = len(order.unknowns)
+        self.places = np.empty(size, np.int32)
+        self.places[order.unknowns] = np.arange(size)
+        self._pattern = analyse(self._renumbered(links[order.unknowns]), order.head)
+        self.detail = f"{size:,} unknowns, {len(self._pattern.rows):,} sparse entries"
+        self.detail += f" and a dense block of {size - order.head:,}"
+
+    def bind(self, rows: Rows, weighted: Affine, precision: Matrix) -> bool:
+        """Take the numbers, and say whether the precision form keeps their digits."""
+        self.rows = rows
         self.weighted, self.ports, self._constraints = map(self.ordered, (weighted, rows.ports, rows.constraints))
-        self._precision = self._renumbered(precision[order.unknowns])
-        self._pattern = analyse(self._renumbered(pattern[order.unknowns]), order.head)
+        self._precision = self._renumbered(precision[self._order.unknowns])
+        self._squared_ports = self.ports.matrix.multiply(self.ports.matrix).T
         self._without_sites: SparseBelief | None = None
-        self.detail = f"{rows.size:,} unknowns, {len(self._pattern.rows):,} sparse entries"
-        self.detail += f" and a dense block of {rows.size - order.head:,}"
+        with blas_threads(self.cost, rows.size - self._order.head):
+            return self._keeps_digits()
+
+    def renewed(self, form: Form) -> SparseSolver | None:
+        """A solver for a form of the same structure with other numbers. None if the pattern does not fit it."""
+        rows = lower(form)
+        if not np.array_equal(rows.free, self.rows.free) or len(rows.constraints.offset) > len(
+            self._constraints.offset
+        ):
+            return None
+        precision = gram(rows.noisy.matrix, 1 / rows.variances)
+        if not np.isfinite(precision.data).all() or (_links(rows, precision) > self._links).nnz:
+            return None
+        solver = copy.copy(self)
+        return solver if solver.bind(rows, stacked([rows.noisy, rows.ports], rows.size), precision) else None
 
     def ordered(self, rows: Affine) -> Affine:
         return Affine(self._renumbered(rows.matrix), rows.offset)
 
-    def keeps_digits(self) -> bool:
+    def _keeps_digits(self) -> bool:
         """Try it without sites, and keep the result. Flat unknowns may need their sites, so those pass untried."""
         if self.rows.has_flat and self.rows.form.ports:
             return True
@@ -127,11 +153,6 @@ class SparseSolver:
         weights = np.concatenate([1 / self.rows.variances, site.precision])
         covariance = Covariance(self._pattern, precision, scale, self.weighted.matrix, weights, self._constraints)
         return SparseBelief(self, covariance, site)
-
-    @cached_property
-    def _squared_ports(self) -> Matrix:
-        matrix = self.ports.matrix
-        return sparse.csr_array((matrix.data**2, matrix.indices, matrix.indptr), shape=matrix.shape).T
 
     def _renumbered(self, matrix: Matrix) -> Matrix:
         return sparse.csr_array((matrix.data.copy(), self.places[matrix.indices], matrix.indptr), shape=matrix.shape)

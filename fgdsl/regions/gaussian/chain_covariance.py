@@ -1,0 +1,348 @@
+"""The covariance form of the filter, and the Bryson-Frazier smoother: several times as fast as the square-root form.
+
+They subtract variances from each other. So they take over only once a wide or flat start has worn off, measure what
+cancels as they go, and give up where that is too much. With m and P the filter's mean and covariance, the backward pass
+carries λ and Λ such that the posterior's are m + Pλ and P − PΛP.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from fgdsl.arrays import Array, Floats
+from fgdsl.kernels import kernel
+from fgdsl.regions.gaussian import chain_schedule
+from fgdsl.regions.gaussian.chain_batches import ASK, DEFINE, OBSERVE, SITE, Batch
+from fgdsl.regions.gaussian.chain_schedule import FIRST_SLOT, Operations, Slots
+from fgdsl.regions.gaussian.chain_smoother import Results
+from fgdsl.regions.gaussian.chain_vectors import (
+    LANES,
+    Pointer,
+    ahead,
+    aligned,
+    dot,
+    flip,
+    load,
+    part,
+    pointer,
+    repeat,
+    store,
+)
+
+LOG_TWO_PI = math.log(2 * math.pi)
+LOSS = 1e4  # how many times larger than a variance the terms that it is formed from may be
+
+
+class Continuation(NamedTuple):
+    """What the later operations say about the sources."""
+
+    log_normaliser: float
+    mean: Floats
+    covariance: Floats
+
+
+class _Work(NamedTuple):
+    """Elements are numbered by place. An absent one has a negative place, which falls in the padding and reads as 0."""
+
+    width: int
+    stride: int
+    vector: Pointer  # m, or λ
+    matrix: Pointer  # P, or Λ
+    identity: Pointer
+    rows: Pointer  # a spare matrix
+    numbers: Pointer  # spare vectors
+    sizes: Pointer
+    reads: Pointer  # the places of the operation's elements
+    targets: Pointer
+
+
+def serves(batch: Batch) -> bool:
+    return batch.kind != SITE and (batch.kind != OBSERVE or batch.noise.min() > 1e-100)
+
+
+def tape_length(batches: list[Batch], width: int) -> int:
+    return sum(len(batch) * batch.rows for batch in batches if batch.kind >= OBSERVE) * (width + 2 * LANES - 1 & -LANES)
+
+
+def run(
+    batches: list[Batch],
+    sequence: Array,
+    operations: Operations,
+    slots: Slots,
+    means: Floats,
+    loadings: Floats,
+    tape: Floats,
+    results: Results,
+) -> Continuation | None:
+    """Go on from the held elements `means + loadings @ (standard normal sources)`. None if too much cancels."""
+    batches = [replace(each, noise=each.noise @ each.noise.mT) if each.kind == DEFINE else each for each in batches]
+    layouts, numbers = chain_schedule.layouts(batches), chain_schedule.numbers(batches)
+    count, width = slots.width, max(slots.width, 1) + LANES - 1 & -LANES
+    stride, longest = width + LANES, max(width, int(layouts["length"].max()))
+    floats = aligned((3 * width + 8) * stride + 2 * longest)
+    floats[:] = 0
+    lines = floats[: (2 * width + 8) * stride].reshape(-1, stride)
+    vector, matrix = lines[1, :count], lines[4 : 4 + count, :count]
+    lines[width + 8 :, :width] = np.eye(width)
+    places = np.zeros((2, longest), np.int64)
+    wide = width if width > LANES else None  # the narrowest kernels are compiled apart, without their loops over lanes
+    arguments = sequence, layouts, operations.batch, operations.links, slots.slot, numbers, tape, floats, places, wide
+
+    vector[:], matrix[:] = means, loadings @ loadings.T
+    log_normaliser, written = _forward(*arguments, *results)
+    vector[:] = matrix[:] = 0
+    if written < 0 or not math.isfinite(log_normaliser) or not _backward(*arguments, written, *results):
+        return None
+    covariance = np.eye(loadings.shape[1]) - loadings.T @ matrix @ loadings
+    size = 1 + matrix.diagonal() @ (loadings**2).sum(axis=1) / max(1, count)
+    if not (np.isfinite(covariance).all() and (LOSS * np.linalg.eigvalsh(covariance) > size).all()):
+        return None
+    return Continuation(log_normaliser, vector @ loadings, (covariance + covariance.T) / 2)
+
+
+@part
+def _work(floats: Floats, places: Array, width: int) -> _Work:
+    start, stride, longest = pointer(floats), width + LANES, places.shape[1]
+    vector, matrix = ahead(start, stride), ahead(start, 4 * stride)
+    identity, rows = ahead(matrix, (width + 4) * stride), ahead(matrix, (2 * width + 4) * stride)
+    numbers, reads = ahead(rows, width * stride), pointer(places)
+    return _Work(
+        width, stride, vector, matrix, identity, rows, numbers, ahead(numbers, longest), reads, ahead(reads, longest)
+    )
+
+
+@part
+def _locate(links: Pointer, count: int, slot: Pointer, places: Pointer) -> None:
+    for k in range(count):
+        places[k] = slot[links[k]] - FIRST_SLOT
+
+
+@part
+def _gather(work: _Work, weights: Pointer, length: int, matrix: Pointer, into: Pointer) -> None:
+    """into = weights @ matrix[reads]."""
+    for c in range(0, work.width, LANES):
+        sums = repeat(0.0)
+        for k in range(length):
+            sums = sums + weights[k] * load(matrix, work.reads[k] * work.stride + c)
+        store(into, c, sums)
+
+
+@part
+def _predict(work: _Work, weights: Pointer, length: int) -> tuple[float, float]:
+    """The mean of a row, and its variance if the elements were independent."""
+    mean = size = 0.0
+    for k in range(length):
+        mean += weights[k] * work.vector[work.reads[k]]
+        size += weights[k] * weights[k] * work.matrix[work.reads[k] * (work.stride + 1)]
+    return mean, size
+
+
+@part
+def _times_matrix(work: _Work, weights: Pointer, into: Pointer) -> None:
+    """into = weights @ matrix."""
+    for c in range(0, work.width, LANES):
+        even, odd = repeat(0.0), repeat(0.0)
+        for k in range(0, work.width, 2):
+            even = even + weights[k] * load(work.matrix, k * work.stride + c)
+            odd = odd + weights[k + 1] * load(work.matrix, (k + 1) * work.stride + c)
+        store(into, c, even + odd)
+
+
+@part
+def _flip(work: _Work, kept: float) -> None:
+    """matrix = kept · matrix + (1 − kept) · matrixᵀ."""
+    for a in range(0, work.width, LANES):
+        for b in range(0, a + 1, LANES):
+            flip(ahead(work.matrix, a * work.stride + b), ahead(work.matrix, b * work.stride + a), work.stride, kept)
+
+
+@part
+def _define(work: _Work, rows: int, length: int, weights: Pointer, offsets: Pointer, noise: Pointer) -> bool:
+    """Rows first and then columns. Rounding must leave the matrix symmetric, or an unstable chain would amplify it."""
+    width, stride, matrix, targets = work.width, work.stride, work.matrix, work.targets
+    for n in range(rows):
+        work.numbers[n], work.sizes[n] = _predict(work, ahead(weights, n * length), length)
+    for side in range(2):
+        for n in range(rows):
+            _gather(work, ahead(weights, n * length), length, matrix, ahead(work.rows, n * stride))
+        for n in range(rows):
+            for c in range(0, width, LANES):
+                store(matrix, targets[n] * stride + c, load(work.rows, n * stride + c))
+        _flip(work, side / 2)
+    accurate = True
+    for n in range(rows):
+        row = ahead(matrix, targets[n] * stride)
+        for k in range(rows):
+            row[targets[k]] += noise[n * rows + k]
+        work.vector[targets[n]] = work.numbers[n] + offsets[n]
+        accurate &= work.sizes[n] <= LOSS * row[targets[n]]
+    return accurate
+
+
+@kernel
+def _forward(
+    sequence: Array,
+    layouts: Array,
+    batch: Array,
+    links: Array,
+    slots: Array,
+    numbers: Floats,
+    tape: Floats,
+    floats: Floats,
+    places: Array,
+    wide: int | None,
+    means: Floats,
+    variances: Floats,
+    covariances: Floats,
+) -> tuple[float, int]:
+    """Writes each row's covariance with the elements on the tape. Gives how far, or -1 if too much cancels."""
+    width = LANES if wide is None else wide
+    work = _work(floats, places, width)
+    written, observed, exponent, determinant = 0, 0, 0.0, 1.0
+    for operation in sequence:
+        layout = layouts[pointer(batch)[operation]]
+        rows, length = layout.rows, layout.length
+        weights = ahead(pointer(numbers), layout.weights + operation * layout.weights_step)
+        offsets = ahead(pointer(numbers), layout.offsets + operation * layout.offsets_step)
+        noise = ahead(pointer(numbers), layout.noise + operation * layout.noise_step)
+        _locate(ahead(pointer(links), layout.reads + operation * layout.reads_step), length, pointer(slots), work.reads)
+        if layout.kind < OBSERVE:
+            targets = ahead(pointer(links), layout.targets + operation * layout.targets_step)
+            _locate(targets, rows, pointer(slots), work.targets)
+            if layout.kind != DEFINE or not _define(work, rows, length, weights, offsets, noise):
+                return 0.0, -1
+            continue
+        for n in range(rows):
+            if np.isnan(offsets[n]):
+                continue
+            own, link = ahead(weights, n * length), ahead(pointer(tape), written)
+            _gather(work, own, length, work.matrix, link)
+            mean, size = _predict(work, own, length)
+            mean += offsets[n]
+            if layout.kind == ASK:
+                result = layout.results + operation * layout.results_step + n
+                pointer(means)[result], pointer(variances)[result] = mean, size
+                written += width
+                continue
+            spread = noise[n]
+            for k in range(length):
+                spread += own[k] * link[work.reads[k]] if work.reads[k] >= 0 else 0.0
+            if not size <= LOSS * noise[n]:
+                return 0.0, -1
+            precision = 1 / spread
+            for c in range(0, width, LANES):
+                gains = load(link, c) * precision
+                store(work.vector, c, load(work.vector, c) - mean * gains)
+                for k in range(width):
+                    store(work.matrix, k * work.stride + c, load(work.matrix, k * work.stride + c) - link[k] * gains)
+            link[width], link[width + 1] = precision, mean
+            written, observed = written + width + LANES, observed + 1
+            exponent, determinant = exponent + mean * mean * precision, determinant * spread
+            if not 1e-100 < determinant < 1e100:
+                exponent, determinant = exponent + np.log(determinant), 1.0
+    return -(exponent + np.log(determinant) + observed * LOG_TWO_PI) / 2, written
+
+
+@part
+def _undefine(work: _Work, rows: int, length: int, weights: Pointer) -> None:
+    """Hand what is known of the targets to the elements that they read."""
+    width, stride, matrix, reads, targets = work.width, work.stride, work.matrix, work.reads, work.targets
+    for n in range(rows):
+        work.numbers[n], work.vector[targets[n]] = work.vector[targets[n]], 0.0
+    for k in range(length):
+        pull = work.vector[reads[k]]
+        for n in range(rows):
+            pull += weights[n * length + k] * work.numbers[n]
+        work.vector[reads[k]] = pull if reads[k] >= 0 else 0.0
+    for side in range(2):
+        for n in range(rows):
+            for c in range(0, width, LANES):
+                store(work.rows, n * stride + c, load(matrix, targets[n] * stride + c))
+                store(matrix, targets[n] * stride + c, repeat(0.0))
+        for k in range(length):
+            for c in range(0, width if reads[k] >= 0 else 0, LANES):
+                sums = load(matrix, reads[k] * stride + c)
+                for n in range(rows):
+                    sums = sums + weights[n * length + k] * load(work.rows, n * stride + c)
+                store(matrix, reads[k] * stride + c, sums)
+        _flip(work, side / 2)
+
+
+@part
+def _unobserve(work: _Work, row: Pointer, link: Pointer) -> None:
+    """With the gain K: λ −= row (K·λ + mean · precision), and Λ = (I − K row)ᵀ Λ (I − K row) + precision · rowᵀ row."""
+    width, product, precision = work.width, work.numbers, link[work.width]
+    _times_matrix(work, link, product)
+    pull = (dot(link, work.vector, width) + link[width + 1]) * precision
+    half = (dot(link, product, width) * precision + 1) / 2
+    for c in range(0, width, LANES):
+        store(work.vector, c, load(work.vector, c) - pull * load(row, c))
+        store(product, c, (load(product, c) - half * load(row, c)) * precision)
+    for c in range(0, width, LANES):
+        rows, products = load(row, c), load(product, c)
+        for k in range(width):
+            place = k * work.stride + c
+            store(work.matrix, place, load(work.matrix, place) - row[k] * products - product[k] * rows)
+
+
+@kernel
+def _backward(
+    sequence: Array,
+    layouts: Array,
+    batch: Array,
+    links: Array,
+    slots: Array,
+    numbers: Floats,
+    tape: Floats,
+    floats: Floats,
+    places: Array,
+    wide: int | None,
+    written: int,
+    means: Floats,
+    variances: Floats,
+    covariances: Floats,
+) -> bool:
+    """Completes the results. False if too much cancels."""
+    width = LANES if wide is None else wide
+    work = _work(floats, places, width)
+    row, product = work.rows, work.numbers
+    for now in range(len(sequence) - 1, -1, -1):
+        operation = pointer(sequence)[now]
+        layout = layouts[pointer(batch)[operation]]
+        rows, length = layout.rows, layout.length
+        weights = ahead(pointer(numbers), layout.weights + operation * layout.weights_step)
+        offsets = ahead(pointer(numbers), layout.offsets + operation * layout.offsets_step)
+        _locate(ahead(pointer(links), layout.reads + operation * layout.reads_step), length, pointer(slots), work.reads)
+        if layout.kind == DEFINE:
+            targets = ahead(pointer(links), layout.targets + operation * layout.targets_step)
+            _locate(targets, rows, pointer(slots), work.targets)
+            _undefine(work, rows, length, weights)
+            continue
+        for n in range(rows - 1, -1, -1):
+            if np.isnan(offsets[n]):
+                continue
+            written -= width if layout.kind == ASK else width + LANES
+            link = ahead(pointer(tape), written)
+            _gather(work, ahead(weights, n * length), length, work.identity, row)
+            if layout.kind == OBSERVE:
+                _unobserve(work, row, link)
+                continue
+            result = layout.results + operation * layout.results_step + n
+            _times_matrix(work, link, product)
+            for c in range(0, width, LANES):
+                store(row, c, load(row, c) - load(product, c))
+            size, variance = pointer(variances)[result], dot(link, row, width)
+            for k in range(width):
+                size += link[k] * link[k] * work.matrix[k * (work.stride + 1)]
+            if not size <= LOSS * variance:
+                return False
+            pointer(means)[result] += dot(link, work.vector, width)
+            pointer(variances)[result] = variance
+            block = ahead(pointer(covariances), layout.covariances + operation * layout.covariances_step)
+            for k in range(n, rows if rows > 1 else 0):
+                block[n * rows + k] = block[k * rows + n] = dot(ahead(link, (k - n) * width), row, width)
+    return True
