@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cache
 from itertools import pairwise
 from typing import Any, TypeVar
@@ -27,9 +29,24 @@ def kernel(function: Callable[..., Any], *, inline: bool = False) -> Any:
         "no_cfunc_wrapper": True,
     }
     try:
-        return numba.njit(function, cache=True, **options)
+        compiled: Any = numba.njit(function, cache=True, **options)
     except RuntimeError:  # neither the package's folder nor the user's cache folder is writable
-        return numba.njit(function, **options)
+        compiled = numba.njit(function, **options)
+    if compiled is not function:  # as it is under NUMBA_DISABLE_JIT
+        compiled.compile = _collector_paused()(compiled.compile)
+    return compiled
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Numba's compiler makes so many objects that searching them for garbage would take a tenth of its time."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def inlined(function: Callable[..., Any]) -> Any:

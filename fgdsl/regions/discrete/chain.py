@@ -37,6 +37,8 @@ class Solver:
         if form.clamps is not None:
             self.singles.append(Block((np.arange(form.node_count),), clamp_weights(self.size), form.clamps + 1))
         self.position: Integers | None = None  # of each node, unless they are in order already
+        if sum(len(block.nodes[0]) for block in self.pairs) >= form.node_count:
+            raise Unsuitable
         if not self._link():
             self._reorder()
         if not all(map(self._is_link, form.queries)) or not self._runs_with_time():

@@ -74,7 +74,7 @@ def _order(starts: Integers, nodes: Integers, sizes: Integers, rule: int, budget
 @nested
 def _slot(edges: Integers, a: int, b: int) -> tuple[int, int]:
     """Where the edge is or would be in the hash table, and its key."""
-    key = (np.intp(max(a, b)) << 32) | min(a, b)
+    key = (max(a, b) << 32) | min(a, b)
     slot = ((key * 0x2545F4914F6CDD1D) >> 32) & (len(edges) - 1)
     while edges[slot] != 0 and edges[slot] != key:
         slot = (slot + 1) & (len(edges) - 1)
@@ -108,7 +108,7 @@ def _missing_edges(nodes: Array, arcs: Array, edges: Integers, node: int) -> int
         later = 0 if nodes[arcs[arc, 0], GONE] else arcs[arc, 1]
         while later:
             if nodes[arcs[later, 0], GONE] == 0:
-                missing += edges[_slot(edges, arcs[arc, 0], arcs[later, 0])[0]] == 0
+                missing += edges[_slot(edges, np.intp(arcs[arc, 0]), np.intp(arcs[later, 0]))[0]] == 0
             later = arcs[later, 1]
         arc = arcs[arc, 1]
         while arc and nodes[arcs[arc, 0], GONE]:

@@ -177,22 +177,29 @@ def total(terms: Elements, mask: ArrayLike | None = None) -> Elements:
     """The sum over the last axis of integer states, through a chain of partial sums."""
     real = np.ones(terms.shape[-1], np.bool_) if mask is None else np.asarray(mask, np.bool_)
     plate, values = _broadcast([terms.shape, real.shape])[:-1], terms.states.astype(np.intp)
-    name, entries = f"sum({terms.variable.name})", 0
+    name, padded = f"sum({terms.variable.name})", ~real.all(axis=tuple(range(real.ndim - 1)))
     partial = variable(name, plate, [0])
     partial.variable.definition = (table([0.0], partial),)
-    for column in range(terms.shape[-1]):
-        present = real[..., column]
-        added, padded = partial.states[:, None] + values, not present.all()
-        longer = variable(name, plate, np.union1d(added, partial.states) if padded else np.unique(added))
-        entries += added.size * len(longer.states)
-        if 32 * entries > MEMORY_LIMIT:
-            raise InferenceError(f"{name} over {terms.shape[-1]} terms needs tables too large for memory")
-        rows = present if padded else None
+    for column, sums in enumerate(_partial_sums(values, padded, name)):
+        present, added, longer = real[..., column], partial.states[:, None] + values, variable(name, plate, sums)
+        rows = present if padded[column] else None
         steps = [table(_equal(added, longer.states), partial, terms[..., column], longer, rows=rows)]
-        if padded:
+        if padded[column]:
             steps.append(table(_equal(partial.states, longer.states), partial, longer, rows=~present))
         longer.variable.definition, partial = tuple(steps), longer
     return partial
+
+
+def _partial_sums(values: Integers, padded: Mask, name: str) -> list[Integers]:
+    """The values that a sum can have after each column, unless the tables between them would not fit."""
+    sums, entries = [np.zeros(1, np.intp)], 0
+    for optional in padded:
+        added = sums[-1][:, None] + values
+        sums.append(np.union1d(added, sums[-1]) if optional else np.unique(added))
+        entries += added.size * len(sums[-1])
+        if 32 * entries > MEMORY_LIMIT:
+            raise InferenceError(f"{name} over {len(padded)} terms needs tables too large for memory")
+    return sums[1:]
 
 
 def _function_of(argument: Elements, values: Array, result: Elements) -> Elements:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fgdsl.arrays import Floats, Integers
+from fgdsl.kernels import inlined
 from fgdsl.regions.discrete.cliques import Factors, Tree
 from fgdsl.regions.discrete.semiring import FINE, LOG, MAX, NEGLIGIBLE, SCALED, UNDERFLOW, borrowing, fused, nested
 
@@ -253,7 +254,7 @@ def _take_in(
     return shift, low
 
 
-@nested
+@inlined
 def _collect(mode: int, factors: Factors, tree: Tree, numbers: Numbers, work: Work, copy: int) -> tuple[float, int]:
     """Send the messages up. Gives the log weight and a status."""
     log_weight, scale = 0.0, 1.0
@@ -349,7 +350,7 @@ def _answer(
         out[k * step] += belief[k]
 
 
-@nested
+@inlined
 def _distribute(
     mode: int, factors: Factors, tree: Tree, numbers: Numbers, work: Work, answers: Answers, copy: int, c: int
 ) -> None:

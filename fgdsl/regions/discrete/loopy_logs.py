@@ -16,7 +16,7 @@ from fgdsl.kernels import inlined
 from fgdsl.regions.discrete.form import Impossible
 from fgdsl.regions.discrete.loopy_graph import Wiring
 from fgdsl.regions.discrete.loopy_weights import Weights
-from fgdsl.regions.discrete.semiring import borrowing, nested
+from fgdsl.regions.discrete.semiring import borrowing, fused, nested
 
 MAX, LOG_SUM, SUM = range(3)  # how a table's entries combine: the first two in logs, the last as plain numbers
 SAFE_SPREAD = 690.0  # of log weights whose products cannot underflow
@@ -70,7 +70,7 @@ class Logs:
         width = np.diff(wiring.slots[wiring.starts]).max(initial=0) + 2
         self._scratch = Scratch(*np.empty((3, width)), *np.empty((2, width + 2 * wiring.entries.max(initial=0))))
         self._shifts = np.zeros(count)
-        self._advance(np.arange(count), np.zeros(0, np.intp), np.zeros(count))
+        self._refresh(np.arange(count))
 
     def restarted(self, weights: Weights) -> Logs:
         return Logs(weights, np.maximum(self.messages, WARM_FLOOR))
@@ -79,13 +79,11 @@ class Logs:
         return self
 
     def sweep(self, active: Integers, damping: Floats, iteration: int) -> None:
-        self._advance(active, self.graph.schedule, damping)
+        _sweep(self.graph.wiring, self._all, self._scratch, active, self.graph.schedule, self.maximise, damping)
+        self._refresh(active)
 
-    def _advance(self, active: Integers, schedule: Integers, damping: Floats) -> None:
-        results = self.probs, self._shifts
-        c, dead = _advance(
-            self.graph.wiring, self._all, self._scratch, active, schedule, self.maximise, damping, *results
-        )
+    def _refresh(self, active: Integers) -> None:
+        c, dead = _refresh(self.graph.wiring, self._all, active, self.probs, self._shifts)
         if dead >= 0:
             raise Impossible(int(self.weights.copies[c]), dead)
 
@@ -146,7 +144,7 @@ def _exponentiate(
                 plain[entry] = exp(logs[entry] - peak) if logs[entry] > -inf else 0.0
 
 
-@inlined
+@fused
 def _select(copies: Copy, c: int) -> Copy:
     evidence, places, logs, plain, peaks, spreads, odd, messages, finite, zeros = copies
     t = c % len(places)
@@ -290,7 +288,7 @@ def _propose(wiring: Wiring, copy: Copy, scratch: Scratch, factor: int, maximise
 
 
 @borrowing
-def _advance(
+def _sweep(
     wiring: Wiring,
     copies: Copy,
     scratch: Scratch,
@@ -298,64 +296,58 @@ def _advance(
     schedule: Integers,
     maximise: bool,
     damping: Floats,
-    probs: Floats,
-    shifts: Floats,
-) -> tuple[int, int]:
-    """One iteration of each active copy. Stops at a copy and node with no state left; the node is otherwise -1."""
+) -> None:
+    """One iteration of each active copy."""
+    slots, fresh = wiring.slots, scratch.fresh
     for c in active:
         copy = _select(copies, c)
-        _sweep(wiring, copy, scratch, schedule, maximise, damping[c])
-        shifts[c], dead = _refresh(wiring, copy, probs[c])
-        if dead >= 0:
-            return c, dead
+        for factor in schedule:
+            _propose(wiring, copy, scratch, factor, maximise)
+            base = slots[wiring.starts[factor]]
+            for edge in range(wiring.starts[factor], wiring.starts[factor + 1]):
+                shift, peak = wiring.offsets[wiring.nodes[edge]] - slots[edge], -inf
+                for slot in range(slots[edge], slots[edge + 1]):
+                    if damping[c] > 0 and copy.messages[slot] > -inf:
+                        fresh[slot - base] = (1 - damping[c]) * fresh[slot - base] + damping[c] * copy.messages[slot]
+                    peak = max(peak, fresh[slot - base])
+                for slot in range(slots[edge], slots[edge + 1]):
+                    old, new = copy.messages[slot], fresh[slot - base]
+                    copy.messages[slot] = new = max(new - peak, FLOOR) if new > -inf else new
+                    copy.finite[slot + shift] += (new if new > -inf else 0.0) - (old if old > -inf else 0.0)
+                    copy.zeros[slot + shift] += (old > -inf) - (new > -inf)
+
+
+@borrowing
+def _refresh(wiring: Wiring, copies: Copy, active: Integers, all_probs: Floats, shifts: Floats) -> tuple[int, int]:
+    """Sum the beliefs afresh and scale each to peak 0; `shifts` takes the log scale left out.
+
+    Stops at a copy and node with no state left; the node is otherwise -1.
+    """
+    for c in active:
+        copy, probs, shifts[c] = _select(copies, c), all_probs[c], 0.0
+        finite, zeros, offsets = copy.finite, copy.zeros, wiring.offsets
+        for state, term in enumerate(copy.evidence):
+            finite[state], zeros[state] = (term, 0) if term > -inf else (0.0, 1)
+        for edge, node in enumerate(wiring.nodes):
+            for state in range(offsets[node], offsets[node + 1]):
+                term = copy.messages[wiring.slots[edge] + state - offsets[node]]
+                finite[state] += term if term > -inf else 0.0
+                zeros[state] += term == -inf
+        for node in range(len(offsets) - 1):
+            peak, total = -inf, 0.0
+            for state in range(offsets[node], offsets[node + 1]):
+                peak = peak if zeros[state] else max(peak, finite[state])
+            if peak == -inf:
+                return c, node
+            for state in range(offsets[node], offsets[node + 1]):
+                finite[state] -= peak
+                tail = TAIL / finite[state] if finite[state] < TAIL else 1.0
+                probs[state] = 0.0 if zeros[state] else exp(max(finite[state], TAIL)) * tail
+                total += probs[state]
+            for state in range(offsets[node], offsets[node + 1]):
+                probs[state] /= total
+            shifts[c] += peak
     return 0, -1
-
-
-@inlined
-def _sweep(wiring: Wiring, copy: Copy, scratch: Scratch, schedule: Integers, maximise: bool, damping: float) -> None:
-    slots, fresh = wiring.slots, scratch.fresh
-    for factor in schedule:
-        _propose(wiring, copy, scratch, factor, maximise)
-        base = slots[wiring.starts[factor]]
-        for edge in range(wiring.starts[factor], wiring.starts[factor + 1]):
-            shift, peak = wiring.offsets[wiring.nodes[edge]] - slots[edge], -inf
-            for slot in range(slots[edge], slots[edge + 1]):
-                if damping > 0 and copy.messages[slot] > -inf:
-                    fresh[slot - base] = (1 - damping) * fresh[slot - base] + damping * copy.messages[slot]
-                peak = max(peak, fresh[slot - base])
-            for slot in range(slots[edge], slots[edge + 1]):
-                old, new = copy.messages[slot], fresh[slot - base]
-                copy.messages[slot] = new = max(new - peak, FLOOR) if new > -inf else new
-                copy.finite[slot + shift] += (new if new > -inf else 0.0) - (old if old > -inf else 0.0)
-                copy.zeros[slot + shift] += (old > -inf) - (new > -inf)
-
-
-@inlined
-def _refresh(wiring: Wiring, copy: Copy, probs: Floats) -> tuple[float, int]:
-    """Sum the beliefs afresh and scale each to peak 0. Gives the log scale left out, and a node with no state or -1."""
-    finite, zeros, offsets, scale = copy.finite, copy.zeros, wiring.offsets, 0.0
-    for state, term in enumerate(copy.evidence):
-        finite[state], zeros[state] = (term, 0) if term > -inf else (0.0, 1)
-    for edge, node in enumerate(wiring.nodes):
-        for state in range(offsets[node], offsets[node + 1]):
-            term = copy.messages[wiring.slots[edge] + state - offsets[node]]
-            finite[state] += term if term > -inf else 0.0
-            zeros[state] += term == -inf
-    for node in range(len(offsets) - 1):
-        peak, total = -inf, 0.0
-        for state in range(offsets[node], offsets[node + 1]):
-            peak = peak if zeros[state] else max(peak, finite[state])
-        if peak == -inf:
-            return scale, node
-        for state in range(offsets[node], offsets[node + 1]):
-            finite[state] -= peak
-            tail = TAIL / finite[state] if finite[state] < TAIL else 1.0
-            probs[state] = 0.0 if zeros[state] else exp(max(finite[state], TAIL)) * tail
-            total += probs[state]
-        for state in range(offsets[node], offsets[node + 1]):
-            probs[state] /= total
-        scale += peak
-    return scale, -1
 
 
 @borrowing

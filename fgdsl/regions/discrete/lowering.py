@@ -15,7 +15,7 @@ from fgdsl.regions.discrete.form import NEVER, Block, Checks, Form, Task, Times,
 from fgdsl.regions.discrete.layout import Layout, Piece, Split
 
 REMEMBERED_PLANS = 16
-REMEMBERED_ELEMENTS = 20_000  # in all variables and plates; a larger structure is cheap beside its own solution
+REMEMBERED_ELEMENTS = 20_000  # in one copy of a variable, or in a map; a larger structure would hold too much memory
 SHARED = np.zeros((1, 1), np.intp)
 NO_CHECKS = Checks(np.zeros(1, np.intp), np.zeros(0, np.intp), np.zeros((1, 0), np.intp))
 
@@ -44,9 +44,10 @@ class Lowered:
                 self.clamps.append(factor)
         signature = _signature(self.place, self.factors, task)
         self.memory: dict[Hashable, Any] = {} if signature is None else _memory(signature)  # what structure decides
-        if "layout" not in self.memory:
-            self.memory["layout"] = Layout(list(self.place), self.factors, task == "filter")
-        self.layout: Layout = self.memory["layout"]
+        self.layout: Layout = self.memory.get("layout") or Layout(list(self.place), self.factors, task == "filter")
+        if any(run.length > REMEMBERED_ELEMENTS for run in self.layout.runs):
+            self.memory = {}
+        self.memory["layout"] = self.layout
         self.log_constant = 0.0
         self.contradiction: tuple[int, int | None] | None = None  # a copy and node that no state can satisfy
         self.slots: dict[Factor, tuple[int, int]] = {}  # a factor's place in the layout, and its first in the form
@@ -267,6 +268,4 @@ def _signature(place: dict[Variable, int], factors: list[Factor], task: Task) ->
             if array is not None and array.size > REMEMBERED_ELEMENTS:
                 return None
             parts.append(None if array is None else (array.shape, array.tobytes()))
-    if any(prod(variable.shape) > REMEMBERED_ELEMENTS for variable in place):
-        return None
     return task, *parts
