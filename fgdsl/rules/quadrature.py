@@ -18,7 +18,7 @@ from fgdsl.errors import InferenceError
 from fgdsl.rules import quadrature_smooth as smooth
 from fgdsl.rules.messages import Moments, Tilted
 from fgdsl.rules.quadrature_integrand import EPSILON, Integrand, filled
-from fgdsl.rules.quadrature_panels import integrate
+from fgdsl.rules.quadrature_panels import FURTHEST, integrate
 
 Stage = Callable[[Integrand], tuple[Floats, Mask]]
 
@@ -27,6 +27,8 @@ DEAR_CHUNK = 384
 CUT_REACH = 8.0  # deviations; a nearer cut needs panels
 AROUND_CUT = np.array([[-2.0], [-1.0], [1.0], [2.0]]) / 8  # deviations
 HORIZON = np.array([-54.0, 54.0])  # deviations; beyond them the square of no float has any weight
+FAR_OUT = np.geomspace(9, FURTHEST, 512)
+SCAN, SCAN_CHUNK = np.concatenate([-FAR_OUT, np.linspace(-9, 9, 3072), FAR_OUT]), 8  # deviations; rows at once
 LARGEST = float(np.finfo(float).max)
 
 
@@ -35,7 +37,7 @@ def tilt(cavity: Moments, log_factor: Callable[..., Any], *parameters: Any, cuts
     factor = _integrand(cavity, log_factor, parameters, cuts)
     if cuts is not None:
         factor = _without_gentle_cuts(factor)
-    return Tilted(*_escalate(factor, 4, _first_tilt, [_grid_tilt, _panel_tilt]))
+    return Tilted(*_escalate(factor, 4, _first_tilt, [_grid_tilt, _weightless_tilt, _panel_tilt]))
 
 
 def moments(cavity: Moments, conditional: Callable[..., Any], *parameters: Any, cuts: Floats | None = None) -> Moments:
@@ -110,6 +112,17 @@ def _grid_tilt(factor: Integrand) -> tuple[Floats, Mask]:
         tilted[:, rows], smooth_enough = smooth.grid_tilt(part)
         passed[rows] = smooth_enough & _clear_of_cuts(part, tilted[0, rows])
     return tilted, passed
+
+
+def _weightless_tilt(factor: Integrand) -> tuple[Floats, Mask]:
+    """Passes the rows whose factor is 0 all along the line, as under an impossible state. Panels would search long."""
+    tilted = np.broadcast_to([[-np.inf], [0.0], [0.0], [1.0]], (4, factor.size))
+    weightless = (factor.at(factor.mean[None])[0] == -np.inf) & ~np.isfinite(factor.cuts).any(axis=1)
+    (rows,) = weightless.nonzero()
+    for chunk, part in factor.take(rows).chunks(SCAN_CHUNK):
+        values = part.at((part.mean[:, None] + part.sd[:, None] * SCAN).T)
+        weightless[rows[chunk]] = np.fmax.reduce(values) == -np.inf
+    return tilted, weightless
 
 
 def _panel_tilt(factor: Integrand) -> tuple[Floats, Mask]:

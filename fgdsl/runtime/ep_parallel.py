@@ -22,8 +22,11 @@ ROWS = 16384  # handed to the rules at a time
 SHORT_STEP = 1.0  # deviations; over such steps the iteration is nearly linear
 OVERSHOOT = 1.0  # the loss of log evidence for which a step that turns back is taken back
 RETREATS = 4
-TALL = 4  # rows per unknown, from which on a link's scale is tried first
+CONFLICT = 4.0  # a site is at odds with its cavity if it is this much more precise, and this many deviations away
+NARROWING = 10.0  # of a variance, at most, in one step under such sites
+TALL, VERY_TALL = 4, 100  # rows per unknown, from which on a link's scale is tried first, and kept to
 LINK_PRECISION = 0.3  # about what a row of a probit, logit or log link adds
+TRIAL, UNSETTLED = 8, 0.1  # sweeps from such a start, and the step after which the prior is the better one
 LINK_REACH = 3.0  # a bound on the average precision of such sites, and on how far they peak from the start
 RUNAWAY = 1e12  # a flat unknown whose variance grows so much has no proper posterior
 
@@ -66,17 +69,25 @@ class Sweeper:
 
     def sweep(self) -> Generator[Block, None, Belief]:
         ledger, fallback = self.ledger, Fallback[_State](self.ledger.negative_share)
-        state = previous = (yield from self._link_start()) or self._start()
+        guessed = yield from self._link_start()
+        state = previous = guessed or self._start()
         steps: list[float] = []
         while not ledger.finished:
             target = yield from self._proposed(state)
+            if guessed and self._misled(target, steps):
+                guessed, state, steps, self._mixer = None, self._start(), [], Mixer()
+                continue
+            guessed = guessed if ledger.iterations <= TRIAL else None
             residual = state.effect(target)
             if steps and steps[-1] > SHORT_STEP and (shorter := self._taken_back(previous, state, residual)):
                 state, steps[-1] = shorter, previous.distance(shorter)
                 continue
             previous = state
             state, hindered = self._advanced(state, target, residual, bool(steps) and steps[-1] < SHORT_STEP)
-            steps.append(max(previous.distance(state), largest(np.abs(residual))))
+            step = previous.distance(state)
+            if step > NARROWING**0.5 and (gentler := self._without_collapse(previous, state)):
+                state = gentler
+            steps.append(max(step, largest(np.abs(residual))))
             ledger.converged = remaining_error(steps, caution=0.1) < self.options.tol
             if self.options.ep == "auto" and fallback.review(state, steps[-1], hindered, target[0], ledger.iterations):
                 ledger.negative_share, ledger.converged = fallback.share, False
@@ -86,14 +97,14 @@ class Sweeper:
         return state.belief
 
     def _link_start(self) -> Generator[Block, None, _State | None]:
-        """A first sweep from the prior's mean with the width that a link function would leave, if the sites bear it out.
+        """A first sweep from the prior's mean, at the width that a link would leave, if the sites bear that out.
 
         A bounded likelihood is slow to bring a belief back from the width of its prior, and dear to integrate there.
         """
         plan, ledger = self.plan, self.ledger
         if not isinstance(plan.solver, DenseSolver) or ledger.size <= TALL * plan.form.size or ledger.sites.any():
             return None
-        if self.options.damping is not None or self.options.max_iterations <= ledger.iterations + 2:
+        if self.options.damping is not None or self.options.max_iterations < 3 * TRIAL:
             return None
         centre = np.concatenate([plan.solver.centres(port) for port in plan.ports])
         state = self._state(np.array([np.full(ledger.size, LINK_PRECISION), LINK_PRECISION * centre]))
@@ -105,6 +116,16 @@ class Sweeper:
             return None
         peak = np.minimum(np.maximum(peak, -LINK_REACH), LINK_REACH)  # a large count would overshoot
         return self._state(np.array([precision, precision * (centre + peak)]))
+
+    def _misled(self, target: Floats, steps: list[float]) -> bool:
+        """Whether the prior is the better start after all.
+
+        With negative sites and few rows, a narrow start tends to a narrow fixed point. Without them, a belief that is
+        slow to settle is creeping outwards, as it does when labels separate.
+        """
+        if smallest(target[0]) < -1e-6 * LINK_PRECISION:
+            return self.ledger.size * self.ledger.stride < VERY_TALL * self.plan.form.size
+        return self.ledger.iterations > TRIAL and bool(steps) and steps[-1] > UNSETTLED
 
     def _start(self) -> _State:
         """From the sites at hand, else from those without their negative ones, else afresh."""
@@ -172,6 +193,21 @@ class Sweeper:
                 raise InferenceError(f'ep="plain" met an improper belief at {labels}; "auto" and "robust" avoid that')
             share /= 2
         return state, True
+
+    def _without_collapse(self, previous: _State, state: _State) -> _State | None:
+        """Part of the last step, if sites that are far from their cavities narrowed the belief too much.
+
+        A hard edge asks for a precision that grows with its distance. Many at once leave the next edge further away
+        still, in deviations, and the variances would underflow within a few sweeps.
+        """
+        if self.options.damping is not None or not self.plan.exact:
+            return None
+        (mean, var), (precision, weighted_mean) = previous.cavity, state.sites
+        pull, gain = np.abs(weighted_mean - precision * mean) * np.sqrt(var), precision * var
+        narrowing = largest(previous.deviation / state.deviation) ** 2
+        if narrowing < NARROWING or np.count_nonzero((gain > CONFLICT) & (pull > CONFLICT * gain)) < 2:
+            return None
+        return self._state(previous.sites + NARROWING / narrowing * (state.sites - previous.sites))
 
     def _tempered(self, state: _State) -> _State:
         """The state with its negative precisions halved and its means kept, which is well clear of improper."""

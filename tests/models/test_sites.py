@@ -1,5 +1,7 @@
 """Any scalar likelihood of one projection runs, and agrees with a grid over its one weight."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from scipy import stats
@@ -8,12 +10,9 @@ from scipy.special import expit, ndtr
 import fgdsl
 
 
-class Weight:
-    """A factor of y − u that is no distribution, with data from a normal one."""
-
-    def __init__(self, u, log_factor):
-        self.rvs = stats.norm(u, 0.3).rvs
-        self.logpdf = lambda y: log_factor(y - u)
+def of_error(log_factor):
+    """A factor of y − u that scipy has no distribution for, with data from a normal one."""
+    return lambda u: SimpleNamespace(rvs=stats.norm(u, 0.3).rvs, logpdf=lambda y: log_factor(y - u))
 
 
 LIKELIHOODS = {
@@ -37,11 +36,11 @@ LIKELIHOODS = {
     "y[i] ~ Laplace(loc=100 * u[i], scale=1)": lambda u: stats.laplace(100 * u),
     "z[i] ~ Logit(u[i]); y[i] ~ Flip(z[i], 0.1)": lambda u: stats.bernoulli(0.1 + 0.8 * expit(u)),
     "h[i] ~ Normal(u[i], var=0.5); y[i] ~ Probit(h[i])": lambda u: stats.bernoulli(ndtr(u / 1.5**0.5)),
-    "factor 1 / (1 + (y[i] - u[i])^2)": lambda u: Weight(u, lambda e: -np.log1p(e * e)),
-    "factor exp(-(y[i] - u[i])^4)": lambda u: Weight(u, lambda e: -(e**4)),
-    "factor exp(-(y[i] - u[i]) * (0.9 - (y[i] < u[i])))": lambda u: Weight(u, lambda e: -e * (0.9 - (e < 0))),
-    "wild[i] ~ Bernoulli(0.1); y[i] ~ Normal(u[i], sd=ifelse(wild[i], 10, 0.3))": lambda u: Weight(
-        u, lambda e: np.log(0.1 * stats.norm.pdf(e, 0, 10) + 0.9 * stats.norm.pdf(e, 0, 0.3))
+    "factor 1 / (1 + (y[i] - u[i])^2)": of_error(lambda e: -np.log1p(e * e)),
+    "factor exp(-(y[i] - u[i])^4)": of_error(lambda e: -(e**4)),
+    "factor exp(-(y[i] - u[i]) * (0.9 - (y[i] < u[i])))": of_error(lambda e: -e * (0.9 - (e < 0))),
+    "wild[i] ~ Bernoulli(0.1); y[i] ~ Normal(u[i], sd=ifelse(wild[i], 10, 0.3))": of_error(
+        lambda e: np.log(0.1 * stats.norm.pdf(e, 0, 10) + 0.9 * stats.norm.pdf(e, 0, 0.3))
     ),
 }
 
@@ -72,6 +71,30 @@ def test_one_row_is_exact_and_many_are_close(text):
         assert post["b"].mean == pytest.approx(mean, abs=tol * sd)
         assert post["b"].sd == pytest.approx(sd, rel=tol)
         assert post.log_evidence == pytest.approx(log_evidence, abs=tol)
+
+
+def test_zero_inflated_counts():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=200)
+    y = rng.poisson(np.exp(0.7 * x)) * (rng.random(200) < 0.7)
+    model = fgdsl.parse("b ~ Normal(0, var=1); on[i] ~ Bernoulli(0.7); y[i] ~ Poisson(on[i] * exp(b * x[i]))")
+    post = model.infer({"x": x, "y": y})
+
+    def law(u):
+        return SimpleNamespace(logpmf=lambda y: np.log(0.3 * (y == 0) + 0.7 * stats.poisson.pmf(y, np.exp(u)) + 1e-300))
+
+    np.testing.assert_allclose([post["b"].mean, post["b"].sd, post.log_evidence], on_a_grid(law, x, y), rtol=0.01)
+    assert (post["on"].probs[y > 0, 1] == 1).all()
+
+
+@pytest.mark.parametrize("rows", [600, 6000])
+def test_many_hard_edges_do_not_collapse_the_belief(rows):
+    x = np.random.default_rng(1).normal(size=rows)
+    y = 0.7 * x > 0.3
+    b = fgdsl.parse("b ~ Normal(0, var=100); y[i] = b * x[i] > 0.3").infer({"x": x, "y": y})["b"]
+    low, high = 0.3 / x[y].min(), 0.3 / x[~y].max()
+    assert b.mean == pytest.approx((low + high) / 2, abs=0.05 * (high - low))
+    assert b.sd == pytest.approx((high - low) / 12**0.5, rel=0.2)
 
 
 def test_a_rate_that_the_prior_keeps_positive_needs_no_link():

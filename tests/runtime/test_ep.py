@@ -89,6 +89,12 @@ def test_a_flat_prior_is_the_limit_of_a_wide_one_unless_the_labels_separate():
         flat.infer({"x": data["x"], "z": data["x"][:, 0] > 0})
 
 
+def test_labels_that_are_all_alike_settle_at_the_scale_of_a_vague_prior():
+    x = np.random.default_rng(0).normal(size=(600, 2)) * [0, 100] + [500, 0]
+    beta = PROBIT.infer({"x": x, "z": np.zeros(600), "S": 1e4})["beta"]
+    assert -150 < beta.mean[0] < -70  # the prior cut to a cone about the first axis
+
+
 def test_no_rows_leave_the_prior():
     post = PROBIT.infer({"x": np.empty((0, 2)), "z": np.empty(0), "S": 3.0})
     np.testing.assert_allclose(post["beta"].cov, 3 * np.eye(2))

@@ -113,9 +113,8 @@ def restrict(joint: Joint, hidden: Floats, matrix: Floats, values: Floats, name:
     allowed = AGREEMENT * tableau.centre_size[:count] + np.abs(matrix) @ hidden + CANCELLED * tableau.reach[:count]
     broken = np.abs(tableau.centre[:count]) > allowed
     if broken.any():
-        raise InferenceError(
-            f"{name(int(broken.argmax()))} is impossible: it has no noise, and contradicts the rest of the model and data"
-        )
+        row = name(int(broken.argmax()))
+        raise InferenceError(f"{row} is impossible: it has no noise, and contradicts the rest of the model and data")
     return tableau.joint(count)
 
 
