@@ -183,8 +183,13 @@ def runs_along_time(term: Term) -> bool:
     variable, _, positions = term
     if variable.time_axis is None or not positions.size:
         return False
-    times = np.unravel_index(positions[(0,) * (positions.ndim - 2)], variable.shape)[variable.time_axis]
+    times = _time_of(positions[(0,) * (positions.ndim - 2)], variable.shape, variable.time_axis)
     return bool((times != times[0]).any())
+
+
+def _time_of(positions: Integers, shape: Shape, axis: int) -> Integers:
+    """Not `np.unravel_index`, which in numpy 2.4 is wrong for a column of more than 8,193 positions."""
+    return positions // math.prod(shape[axis + 1 :]) % shape[axis]
 
 
 def _covariances(factor: Definition | Observation) -> Floats:
@@ -254,7 +259,7 @@ def _times(batch: Batch) -> Integers:
         times = np.full(linear.shape, UNTIMED)
         for variable, coefficients, positions in linear.terms:
             if variable.time_axis is not None and positions.size:
-                read = np.where(coefficients != 0, np.unravel_index(positions, variable.shape)[variable.time_axis], 0)
+                read = np.where(coefficients != 0, _time_of(positions, variable.shape, variable.time_axis), 0)
                 times = np.maximum(times, read.max(axis=-1, initial=UNTIMED))
     by_row = np.broadcast_to(times, linear.shape).reshape(-1, batch.rows).astype(np.intp)
     if (by_row != by_row[:, :1]).any():

@@ -12,7 +12,8 @@ from fgdsl.regions.gaussian import dense
 from fgdsl.regions.gaussian.belief import Solver
 from fgdsl.regions.gaussian.factors import Definition, Form, Observation
 
-AFFORDABLE = 2e10  # flops of one exact solve: under a second, and a few seconds for a loop
+AFFORDABLE = 2e11  # flops of all exact solves: a few seconds
+SWEEPS = 10  # solves, where a loop revises sites
 AFFORDABLE_READINGS = 10  # or as much as reading the form this often, which no approximation would beat by much
 # What reading a form entry by entry costs, in the flops that dense BLAS does meanwhile.
 OVERHEAD = 3e7
@@ -27,7 +28,9 @@ class PricedSolver(Solver, Protocol):
 def choose(form: Form, factorize: Collection[str], filtering: bool, backend: str | None) -> tuple[Any, str]:
     """The solver, and why it is that one."""
     if filtering:
-        return _insisting("chain", form, "cannot be filtered, as they form no chain", filtering=True), "for filtering"
+        return _insisting(
+            "chain", form, "cannot be filtered, as they form no chain narrow enough to hold in memory", filtering=True
+        ), "for filtering"
     asked = {variable.name for variable in form.variables}.intersection(factorize)
     if asked or backend == "factorised":
         return _module("factorised").prepare(form, asked), "as asked"
@@ -38,7 +41,7 @@ def choose(form: Form, factorize: Collection[str], filtering: bool, backend: str
         return dense.DenseSolver(
             form, dense_cost
         ), "as it is small" if dense_cost <= OVERHEAD else "as its data is dense"
-    affordable = max(AFFORDABLE, AFFORDABLE_READINGS * reading)
+    affordable = max(AFFORDABLE / (SWEEPS if form.ports else 1), AFFORDABLE_READINGS * reading)
     best: PricedSolver | None = dense.DenseSolver(form, dense_cost) if dense_cost <= affordable else None
     if any(variable.time_axis is not None for variable in form.variables):
         best = _module("chain").prepare(form, best.cost if best else affordable) or best
