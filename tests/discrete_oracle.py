@@ -254,6 +254,6 @@ class Exhaustive:
             max_marginals = np.where(self._matches(name), self.log_weights, -np.inf).max(axis=-1)
             assert_allclose(best.max_marginals[name], max_marginals, atol=1e-9)
             codes = [post[name].states.index(state) for state in np.ravel(best[name]).tolist()]
-            chosen &= (values.reshape(len(codes), -1).T == codes).all(axis=1)
+            chosen &= (codes == values.reshape(len(codes), -1).T).all(axis=1)
         assert_allclose(self.log_weights[chosen], [self.log_joint], atol=1e-9)
         return post

@@ -66,6 +66,44 @@ def test_a_network_over_rows_of_evidence(rows):
     assert best.log_joint == pytest.approx(sum(oracle.log_joint for oracle in oracles))
 
 
+BIF = """network n {}\r
+variable age { type discrete [3] { <5, 5-60, >60 }; }\r
+variable cough { type discrete [2] { yes, no }; }\r
+probability ( age ) { table 0.333333,\t0.333333, 0.333333; }\r
+probability ( cough | age ) { (>60) 0.3, 0.7; (<5) 0.6, 0.4; (5-60) 0.0, 1.0; }\r
+"""
+
+
+def test_a_network_from_a_bif_file(tmp_path):
+    (tmp_path / "n.bif").write_bytes(BIF.encode())
+    model = fgdsl.load(tmp_path / "n.bif")
+    oracle = Exhaustive(lambda age: np.log(np.array([0.6, 0.0, 0.3])[age] / 3), age=((), 3))
+    assert oracle.check(model, {"cough": "yes"})["age"].states == ["<5", "5-60", ">60"]
+    rows = model.infer({"cough": ["yes", None, "no"], "age": [None, ">60", None]})
+    assert_allclose(rows["age"].probs, [[2 / 3, 0, 1 / 3], [0, 0, 1], np.array([4, 10, 7]) / 21])
+    assert_allclose(rows["cough"].probs[1], [0.3, 0.7])
+    with pytest.raises(fgdsl.InferenceError, match="impossible"):
+        model.infer({"cough": "yes", "age": "5-60"})
+
+
+def test_a_field_from_a_uai_file(tmp_path):
+    rng, sizes, scopes = np.random.default_rng(0), [2, 3, 2, 4], [(1, 0), (1, 2, 3), (3, 0)]
+    tables = [rng.random([sizes[v] for v in scope]) for scope in scopes]
+    numbers = [
+        4,
+        *sizes,
+        3,
+        *(n for s in scopes for n in (len(s), *s)),
+        *(n for t in tables for n in (t.size, *t.flat)),
+    ]
+    (tmp_path / "n.uai").write_text(f"MARKOV {' '.join(map(str, numbers))}")
+
+    def log_weight(**x):
+        return np.log(tables[0][x["1"], x["0"]] * tables[1][x["1"], 1, x["3"]] * tables[2][x["3"], x["0"]])
+
+    Exhaustive(log_weight, **{str(v): ((), sizes[v]) for v in (0, 1, 3)}).check(fgdsl.load(tmp_path / "n.uai"), {2: 1})
+
+
 HAMMING = [[0, 1, 2, 4], [0, 1, 3, 5], [0, 2, 6]]
 MATRIX = np.array([np.isin(np.arange(7), bits) for bits in HAMMING])
 

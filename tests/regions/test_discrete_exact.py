@@ -10,7 +10,7 @@ from fgdsl.errors import InferenceError
 from fgdsl.regions import discrete
 from fgdsl.regions.discrete.factors import Elements, Query, Site, Table
 
-DRAWS = 5000
+DRAWS = 10_000
 SCALES = [1.0, 900.0]  # the second underflows, and is done in logs
 
 

@@ -194,3 +194,29 @@ def test_small_regions_do_not_import_numba():
         "d.plan(d.table([[0, 1], [1, 0]], z[1:], z[:-1])).solve(None); sys.exit('numba' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+@pytest.mark.parametrize("backend", ["chain", "junction"])
+@pytest.mark.parametrize("size", [1, 3, 7, 13, 37, 300])
+def test_best_path_at_every_vector_length(backend, size):
+    rng = np.random.default_rng(size)
+    transitions, emissions = rng.normal(size=(size, size)), rng.normal(size=(size, 20))
+    s, *tables = hmm(transitions, emissions)
+    belief, ahead = discrete.plan(*tables, task="max", backend=backend).solve(OPTIONS), emissions[:, 0]
+    for column in emissions.T[1:]:
+        ahead = (ahead[:, None] + transitions).max(axis=0) + column
+    path = belief.best(s)
+    weight = transitions[path[:-1], path[1:]].sum() + emissions[path, np.arange(20)].sum()
+    assert_allclose([belief.log_joint, weight], ahead.max())
+    assert_allclose(belief.max_marginal(s)[-1], ahead)
+
+
+@pytest.mark.parametrize("backend", ["chain", "junction"])
+def test_draws_of_a_long_chain_have_the_expected_counts(backend):
+    rng = np.random.default_rng(0)
+    s, step, emit = hmm(2 * rng.normal(size=(4, 4)), rng.normal(size=(4, 5000)))
+    belief = discrete.plan(step, emit, backend=backend).solve(OPTIONS)
+    paths = belief.sample(100, rng)["s"]
+    counts = np.bincount((4 * paths[:, :-1] + paths[:, 1:]).ravel(), minlength=16).reshape(4, 4)
+    assert_allclose(counts / 100, belief.counts(step), atol=15)
+    assert belief.sample(0, rng)["s"].shape == (0, *s.shape)

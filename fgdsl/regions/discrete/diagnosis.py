@@ -39,7 +39,7 @@ def _place(lowered: Lowered, failure: Impossible) -> tuple[Variable | None, str]
         position: dict[int, object] = dict(zip(split.batch, copy, strict=False))
         if failure.node is None and position:
             subscripts = [position.get(axis, ":") for axis in range(len(split.shape))]
-            return None, f"; no state is left for {element(variable.name, subscripts)}"
+            return None, f"; no state is left for {element(variable.name, subscripts)} and the unknowns beside it"
         if failure.node is not None and 0 <= failure.node - run.first < run.length:
             position.update(zip(split.others, np.unravel_index(failure.node - run.first, split.row_shape), strict=True))
             return variable, f"; no state is left at {element(variable.name, map(position.get, sorted(position)))}"

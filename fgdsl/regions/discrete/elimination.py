@@ -159,8 +159,8 @@ def _eliminate(
     for factor in range(len(starts) - 1):
         if not _join(nodes, arcs, edges, scopes[starts[factor] : starts[factor + 1]]):
             return FULL, 0.0
-    for node in range(len(nodes) - 1, -1, -1):
-        _enqueue(nodes, arcs, edges, queue, rule, node)
+    for first in range(len(nodes) - 1, -1, -1):
+        _enqueue(nodes, arcs, edges, queue, rule, first)
     work = 0.0
     for step in range(len(nodes)):
         while queue[queue[-1]] < 0:

@@ -81,11 +81,9 @@ class _Solution(Exact):
 
     @cached_property
     def _marginals(self) -> Floats:
-        if self.form.task == "max":
-            table, reduce = (self.log_weights - self.top) + self.log_weight, np.max
-        else:
-            table, reduce = self.probabilities, np.sum
-        each = [reduce(table, axis=self._others([node])) for node in self.nodes]
+        maximise = self.form.task == "max"
+        table = (self.log_weights - self.top) + self.log_weight if maximise else self.probabilities
+        each = [(np.maximum if maximise else np.add).reduce(table, axis=self._others([node])) for node in self.nodes]
         return np.concatenate([np.empty((0, self.form.batch)), *each]).T
 
     def marginals(self) -> Floats:
@@ -113,7 +111,8 @@ class _Solution(Exact):
         return np.stack(cavities, axis=-1)
 
     def _configurations(self, numbers: Integers) -> Integers:
-        return np.stack(np.unravel_index(numbers, (1, *self.solver.shape[:-1])), axis=-1)[..., 1:]
+        sizes = self.form.sizes
+        return numbers[..., None] // (sizes.prod() // sizes.cumprod()) % sizes
 
     def _others(self, nodes: Sequence[int]) -> tuple[int, ...]:
         return tuple(node for node in self.nodes if node not in nodes)

@@ -177,7 +177,7 @@ def total(terms: Elements, mask: ArrayLike | None = None) -> Elements:
     """The sum over the last axis of integer states, through a chain of partial sums."""
     real = np.ones(terms.shape[-1], np.bool_) if mask is None else np.asarray(mask, np.bool_)
     plate, values = _broadcast([terms.shape, real.shape])[:-1], terms.states.astype(np.intp)
-    name, padded = f"sum({terms.variable.name})", ~real.all(axis=tuple(range(real.ndim - 1)))
+    name, padded = f"sum({terms.variable.name})", np.asarray(~real.all(axis=tuple(range(real.ndim - 1))))
     partial = variable(name, plate, [0])
     partial.variable.definition = (table([0.0], partial),)
     for column, sums in enumerate(_partial_sums(values, padded, name)):

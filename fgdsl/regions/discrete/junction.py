@@ -116,7 +116,8 @@ class _Solution(Exact):
         form, nothing = self.form, np.zeros((1, 1), np.intp)
         queries = [Block(scope, np.zeros((*self._shape(scope), 1)), nothing) for scope in form.queries]
         blocks = [*form.tables, *queries, *self.sites]
-        fields, first, weights_at, shifts_at, which_at, answers_at = [], 0, 0, 0, 0, 0
+        fields: list[int] = []
+        first, weights_at, shifts_at, which_at, answers_at = 0, 0, 0, 0, 0
         supports, supports_at = [nothing[:0]], 0
         for number, (nodes, log_weights, which) in enumerate(blocks):
             rows, distinct, (copies, chosen) = len(nodes[0]), log_weights.shape[-1], which.shape

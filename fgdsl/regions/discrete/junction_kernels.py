@@ -145,8 +145,8 @@ def _project(mode: int, table: Floats, out: Floats, spare: Floats, places: Integ
                 part[np.uintp(places[0, i])] += row[i]
         else:
             for i in range(inner):
-                k = np.uintp(places[0, i])
-                part[k] = row[i] if row[i] > part[k] else part[k]
+                at = np.uintp(places[0, i])
+                part[at] = row[i] if row[i] > part[at] else part[at]
     if mode == LOG:
         _add_the_rest(table, out, spare, places, inner, outer)
     top, low = zero, np.inf

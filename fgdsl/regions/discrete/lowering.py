@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Sequence
 from functools import lru_cache
 from math import prod
+from string import ascii_letters
 from typing import Any
 
 import numpy as np
@@ -187,7 +188,9 @@ def _block(piece: Piece, log_weights: Floats, which: Integers) -> Block:
 
 def diagonal(array: Floats, merged: tuple[int, ...]) -> Floats:
     """The view of `array` in which its first axes become the axes `merged`."""
-    return np.einsum(array, [*merged, ...], [*range(max(merged) + 1), ...])
+    return np.einsum(
+        f"{''.join(ascii_letters[axis] for axis in merged)}...->{ascii_letters[: max(merged) + 1]}...", array
+    )
 
 
 def _constant(table: Table) -> float:
@@ -257,7 +260,7 @@ def _memory(signature: Hashable) -> dict[Hashable, Any]:
 
 def _signature(place: dict[Variable, int], factors: list[Factor], task: Task) -> Hashable | None:
     """Everything that the structure depends on, by value; None if it is too large to be worth remembering."""
-    parts: list[Hashable] = [(v.shape, len(v.states), v.time_axis, len(v.definition)) for v in place]
+    parts: list[Any] = [(v.shape, len(v.states), v.time_axis, len(v.definition)) for v in place]
     for factor in factors:
         parts.append((type(factor), factor.plate))
         arrays: list[Array | None] = [factor.rows, factor.time, factor.mask if type(factor) is Parity else None]
