@@ -32,21 +32,21 @@ def tilt(cavity: Moments, log_weights: Floats) -> Tilted:
     below, above = log_weights
     with np.errstate(all="ignore"):
         log_odds = above - below
-        scale = np.copysign(1 / np.sqrt(var), log_odds)
+        scale = np.copysign(np.reciprocal(np.sqrt(var)), log_odds)
         score = mean * scale
         mass = ndtr(score)
         ratio = np.exp(-0.5 * score * score - LOG_ROOT_TWO_PI)
-        if np.count_nonzero(np.isinf(log_odds)) < np.size(log_odds):
+        if np.count_nonzero(np.isinf(log_odds)) < log_odds.size:
             floor = np.exp(-np.abs(log_odds))
             height = 1 - floor
             mass = floor + height * mass
             ratio = ratio * height
         ratio /= mass
         narrowing = ratio * (ratio + score)
-        tilted = Tilted(np.log(mass) + np.maximum(below, above), ratio * scale, narrowing / var, 1 - narrowing)
-        if mass.min(initial=1) >= SMALL_MASS and math.isfinite(np.vdot(narrowing, narrowing)):
+        tilted = Tilted(np.log(mass) + np.maximum(below, above), ratio * scale, narrowing / var, 1.0 - narrowing)
+        if not np.count_nonzero(faint := mass < SMALL_MASS) and math.isfinite(np.vdot(narrowing, narrowing)):
             return tilted
-        hard = (mass < SMALL_MASS) | ~np.isfinite(narrowing)
+        hard = faint | ~np.isfinite(narrowing)
         mended = _hard_rows(*(np.broadcast_to(column, hard.shape)[hard] for column in (mean, var, below, above)))
     tilted = Tilted(*map(np.asarray, tilted))
     for column, rows in zip(tilted, mended, strict=True):

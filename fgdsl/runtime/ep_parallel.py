@@ -56,7 +56,7 @@ class _State:
 
     def distance(self, other: _State) -> float:
         """The largest change of a marginal's mean, in deviations, or of its variance, relatively."""
-        change = np.maximum(abs(self.marginal.mean - other.marginal.mean), 2 * abs(self.deviation - other.deviation))
+        change = np.maximum(abs(self.marginal.mean - other.marginal.mean), 2.0 * abs(self.deviation - other.deviation))
         return largest(change / np.minimum(self.deviation, other.deviation))
 
 

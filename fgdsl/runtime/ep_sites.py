@@ -31,7 +31,7 @@ def matched(cavity: Moments, tilted: Tilted, negative_share: float = 1.0) -> Sit
 
 
 def product(cavity: Moments, site: Site) -> Moments:
-    growth = 1 + site.precision * cavity.var
+    growth = 1.0 + site.precision * cavity.var
     return Moments((cavity.mean + cavity.var * site.weighted_mean) / growth, cavity.var / growth)
 
 

@@ -128,7 +128,7 @@ def _pieces(sited: Sited) -> Iterator[tuple[Block, Site]]:
 
 def _divided(marginal: Moments, site: Site) -> tuple[Moments, Integers | None]:
     """The cavities, and the rows whose site dominates them, if there are any."""
-    share, dominated = 1 - site.precision * marginal.var, None
+    share, dominated = 1.0 - site.precision * marginal.var, None
     if len(share) and share[share.argmin()] < DOMINATED:
         dominated = np.flatnonzero(np.abs(share) < DOMINATED)
         share[share == 0] = NO_SHARE

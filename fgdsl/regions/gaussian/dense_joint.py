@@ -80,9 +80,9 @@ class _Equations(NamedTuple):
 def multiply(joint: Joint, pieces: Pieces) -> Product:
     """The joint times the sites. Raises `Improper`."""
     equations = _equations(joint, pieces, may_scatter=True)
-    if not joint.rank:
+    if not (rank := joint.rank):
         return Product(Joint(joint.mean, joint.root, joint.log_scale + equations.log_weight), np.empty(0), np.eye(0))
-    equations.precision.reshape(-1)[joint.flat * (joint.rank + 1) :: joint.rank + 1] += 1
+    equations.precision.flat[joint.flat * (rank + 1) :: rank + 1] += 1.0
     change = _inverse_root(equations.precision)
     trusted = change is not None and _is_trusted(change, equations)
     if change is not None and trusted:
@@ -120,14 +120,13 @@ def _equations(joint: Joint, pieces: Pieces, may_scatter: bool) -> _Equations:
             half, gradient = np.zeros((size, size)), np.zeros(size)
         block.scatter(site.precision, half)
         gradient += block.transposed(slope, size)
-        return log_weight, 0.0, None
+        return log_weight, 0.0, 0.0
 
-    log_weight, pull, precision = 0.0, np.zeros(joint.rank), np.zeros((joint.rank, joint.rank))
-    for value, slope, curvature in in_pairs(terms, pieces(), lambda piece: piece[0].is_heavy(root)):
-        log_weight, pull = log_weight + value, pull + slope
-        if curvature is not None:
-            precision += curvature
-    if half is None:
+    each, rank = in_pairs(terms, pieces(), lambda piece: piece[0].is_heavy(root)), joint.rank
+    log_weight, pull, precision = next(each, None) or (0.0, np.zeros(rank), np.zeros((rank, rank)))
+    for value, slope, curvature in each:
+        log_weight, pull, precision = log_weight + value, pull + slope, precision + curvature
+    if half is None or gradient is None:
         return _Equations(log_weight, pull, precision, None)
     whole = half + half.T
     precision += root.T @ whole @ root if joint.scales is None else whole * np.outer(joint.scales, joint.scales)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 from scipy.linalg import blas, lapack, solve_triangular
 
-from fgdsl.arrays import Floats, Integers, Mask, Shape
+from fgdsl.arrays import Array, Floats, Integers, Mask, Shape
 from fgdsl.errors import InferenceError
 from fgdsl.regions.gaussian.dense_joint import LOG_TWO_PI, Joint
 from fgdsl.regions.gaussian.dense_rows import Design
@@ -25,15 +25,17 @@ def prior(form: Form) -> tuple[Joint, Floats]:
     """The joint, and for each unknown the deviation that the rounding of singular covariances could hide."""
     size = form.size
     targets = [_targets(definition, form) for definition in form.definitions]
-    is_flat = np.repeat([v.flat for v in form.variables], [v.size for v in form.variables]).astype(bool)
+    is_flat = np.zeros(size, bool)
+    for variable, start in form.starts.items():
+        is_flat[start : start + variable.size] = variable.flat
     for target in targets:
         is_flat[target] = False
-    flat = np.flatnonzero(is_flat)
+    (flat,) = is_flat.nonzero()
     columns = np.zeros((size, size + 2))  # the mean, the hidden deviation, and the root
     columns[flat, np.arange(2, 2 + len(flat))] = 1
     used = 2 + len(flat)
     for definition, target in zip(form.definitions, targets, strict=True):
-        columns[target, 0] = np.broadcast_to(definition.mean.offset, definition.target.shape).ravel()
+        columns[target, 0] = _flat(definition.mean.offset, definition.target.shape)
         used = _add_noise(columns, used, target, definition.noise, definition.target.shape)
     columns = columns[:, :used]
     if any(definition.mean.terms for definition in form.definitions):
@@ -43,22 +45,29 @@ def prior(form: Form) -> tuple[Joint, Floats]:
     return Joint(columns[:, 0].copy(), root, 0.0, len(flat), root.diagonal() if diagonal else None), abs(columns[:, 1])
 
 
+def _flat(values: Array, shape: Shape) -> Array:
+    """Broadcast and raveled."""
+    full = np.empty(shape, values.dtype)
+    full[...] = values
+    return full.ravel()
+
+
 def _targets(definition: Definition, form: Form) -> Integers:
     ((variable, _, positions),) = definition.target.terms
-    return np.broadcast_to(positions[..., 0], definition.target.shape).ravel() + form.starts[variable]
+    return _flat(positions[..., 0], definition.target.shape) + form.starts[variable]
 
 
 def _add_noise(columns: Floats, used: int, target: Integers, noise: Noise, shape: Shape) -> int:
     """Write the noise's root after the `used` columns, and return how many are used then."""
     if not noise.full:
-        deviations = np.broadcast_to(np.sqrt(noise.spread), shape).ravel()
+        deviations = _flat(np.sqrt(noise.spread), shape)
         (noisy,) = deviations.nonzero()
         columns[target[noisy], np.arange(used, used + len(noisy))] = deviations[noisy]
         return used + len(noisy)
     if not len(target):
         return used
     roots = {index: _pivoted_root(noise.spread[index]) for index in np.ndindex(noise.spread.shape[:-2])}
-    keys = np.broadcast_to(np.arange(len(roots)).reshape(noise.spread.shape[:-2]), shape[:-1]).ravel()
+    keys = _flat(np.arange(len(roots)).reshape(noise.spread.shape[:-2]), shape[:-1])
     distinct = list(roots.values())
     for vector, key in zip(target.reshape(-1, shape[-1]), keys, strict=True):
         root, hidden = distinct[key]

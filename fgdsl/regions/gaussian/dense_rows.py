@@ -29,7 +29,7 @@ class Block:
     columns: Integers
     values: Floats
     positions: Integers
-    offset: Floats
+    offset: Floats | None
     scattered: bool  # whether to work through the unknowns' own covariance, entry by entry
     _at: tuple[Floats, Floats] | None = None  # the first argument, which is the one that recurs, and its result
     _loadings: tuple[Floats, Floats] | None = None
@@ -41,7 +41,8 @@ class Block:
         if self._at and self._at[0] is x:
             return self._at[1]
         total = x[self.columns] @ self.shared
-        total += self.offset
+        if self.offset is not None:
+            total += self.offset
         if len(self.values):
             total += np.einsum("jr,jr->r", self.values, x[self.positions])
         self._at = self._at or (x, total)
@@ -73,7 +74,7 @@ class Block:
     def _projected(self, root: Floats) -> Floats:
         if not len(self.values):
             return root.take(self.columns, 0).T @ self.shared
-        if len(self.values) * GATHER_FLOPS > 2 * len(root):
+        if len(self.values) > 1 and len(self.values) * GATHER_FLOPS > 2 * len(root):
             return root.T @ self.matrix(len(root)).T
         total = root[self.positions[0]]
         total *= self.values[0, :, None]
@@ -117,7 +118,7 @@ class Design:
     def __init__(self, linear: Linear, form: Form, stride: int = 1) -> None:
         self.shape, self.size = linear.shape, len(range(0, linear.size, stride))
         self._stride = stride
-        self._offset = linear.offset[..., None]
+        self._offset = linear.offset[..., None] if np.count_nonzero(linear.offset) else None
         self._shared, self._gathered, columns = [], [], [np.empty(0, np.intp)]
         for variable, coefficients, positions in linear.terms:
             if math.prod(positions.shape[:-1]) == 1:
@@ -162,7 +163,7 @@ class Design:
             self._columns,
             side_by_side([pick(coefficients) for coefficients, _, _ in self._gathered]),
             side_by_side([pick(positions) + start for _, positions, start in self._gathered]),
-            pick(self._offset)[0],
+            None if self._offset is None else pick(self._offset)[0],
             self.scattered,
         )
 
