@@ -5,7 +5,7 @@ import pytest
 from gaussian_oracle import Oracle, assert_agrees, random_form, random_sites, renumbered
 
 from fgdsl.errors import InferenceError
-from fgdsl.regions.gaussian import chain, chain_inputs, chain_scalar
+from fgdsl.regions.gaussian import chain, chain_continuation, chain_inputs, chain_scalar
 from fgdsl.regions.gaussian.belief import Improper
 from fgdsl.regions.gaussian.factors import Definition, Form, Observation, Port, Query, define, observe, port, query
 from fgdsl.regions.gaussian.linear import stack, variable
@@ -426,8 +426,11 @@ def by_both_forms(form, monkeypatch):
     return solver.solve({}), solver._by_covariances(np.zeros((2, 0))) is not None, reference
 
 
+@pytest.mark.parametrize("halves", [False, True])
 @pytest.mark.parametrize("model", [*WIDTHS, unstable, from_flat])
-def test_covariances_agree_with_square_roots(model, monkeypatch):
+def test_covariances_agree_with_square_roots(model, halves, monkeypatch):
+    monkeypatch.setattr(chain_continuation, "LONG", 0 if halves else np.inf)
+    monkeypatch.setattr(chain_continuation, "RUN_UP", 4)
     form = without_ports(model(np.random.default_rng(0), 1000))
     belief, taken_over, reference = by_both_forms(form, monkeypatch)
     assert taken_over or model not in (with_input, coupled, level_season_regression, unstable, from_flat)
@@ -456,6 +459,23 @@ def test_covariances_give_up_before_they_lose_digits(seed, monkeypatch):
         got, want = belief.marginal(asked), reference.marginal(asked)
         np.testing.assert_allclose(got.var, want.var, rtol=1e-7)
         assert (abs(got.mean - want.mean) <= 1e-7 * (np.sqrt(want.var) + abs(want.mean))).all()
+
+
+@pytest.mark.parametrize("refused", [0, 1, 2])
+def test_a_guess_is_used_only_if_it_is_confirmed(refused, monkeypatch):
+    """A chain that forgets confirms both guesses. Refusing either must not change the answer."""
+    agree, verdicts = chain_continuation._agree, []
+
+    def judged(guess, truth):
+        verdicts.append(agree(guess, truth))
+        return len(verdicts) != refused
+
+    form = form_of(*unstable(np.random.default_rng(0), 10_000))
+    monkeypatch.setattr(chain_continuation, "_agree", judged)
+    belief, asked = solve(form), form.queries[0]
+    assert verdicts == [True] * (refused or 2)
+    monkeypatch.setattr(chain, "LONG", np.inf)
+    np.testing.assert_allclose(belief.marginal(asked)[:2], solve(form).marginal(asked)[:2], atol=1e-9)
 
 
 def test_two_threads_meet_in_the_middle(monkeypatch):

@@ -2,7 +2,7 @@
 
 The form becomes small operations (`chain_batches`), put in an order that holds few elements at once (`chain_order`,
 `chain_schedule`). A forward pass runs them (`chain_filter`) and a backward pass undoes it (`chain_smoother`). Quicker
-passes serve where they are as accurate (`chain_scalar`, `chain_covariance`).
+passes serve where they are as accurate (`chain_scalar`, `chain_continuation`).
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ import numpy as np
 from fgdsl.arrays import MEMORY_LIMIT, Floats
 from fgdsl.errors import InferenceError
 from fgdsl.regions.gaussian import (
-    chain_covariance,
+    chain_continuation,
     chain_filter,
     chain_inputs,
     chain_order,
@@ -158,14 +158,14 @@ class ChainSolver:
         is_steady = len(self.sequence) * (width**2 - 16) <= 8 * load  # or most of the matrix would lie idle
         if self.cost < LONG or 2 * start > len(self.sequence) or not is_steady:
             return None
-        if self.filtering or self._cancels or not all(map(chain_covariance.serves, self.batches)):
+        if self.filtering or self._cancels or not all(map(chain_continuation.serves, self.batches)):
             return None
         tally, means, loadings = self._filter(no_sites, start)
         if tally["flats"]:
             return None
-        results, rest = self._new_results(), (self.sequence[start:], self.operations, self.slots)
-        tape = self._tapes.of("covariances", chain_covariance.tape_length(self.batches, width))
-        later = chain_covariance.run(self.batches, *rest, means, loadings, tape, results)
+        results = self._new_results()
+        passes = chain_continuation.Passes(self.batches, self.operations, self.slots, self._tapes.of, results)
+        later = passes.run(self.sequence[start:], means, loadings)
         if later is None:
             self._cancels = True  # and will again under a renewed solver's similar numbers
             return None

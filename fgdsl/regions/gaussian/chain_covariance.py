@@ -1,24 +1,20 @@
 """The covariance form of the filter, and the Bryson-Frazier smoother: several times as fast as the square-root form.
 
-They subtract variances from each other. So they take over only once a wide or flat start has worn off, measure what
-cancels as they go, and give up where that is too much. With m and P the filter's mean and covariance, the backward pass
-carries λ and Λ such that the posterior's are m + Pλ and P − PΛP.
+They subtract variances from each other, so they measure what cancels and give up where that is too much. With m and P
+the filter's mean and covariance, the backward pass carries λ and Λ such that the posterior's are m + Pλ and P − PΛP.
 """
 
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from fgdsl.arrays import Array, Floats
 from fgdsl.kernels import kernel
-from fgdsl.regions.gaussian import chain_schedule
-from fgdsl.regions.gaussian.chain_batches import ASK, DEFINE, OBSERVE, SITE, Batch
-from fgdsl.regions.gaussian.chain_schedule import FIRST_SLOT, Operations, Slots
-from fgdsl.regions.gaussian.chain_smoother import Results
+from fgdsl.regions.gaussian.chain_batches import ASK, DEFINE, OBSERVE
+from fgdsl.regions.gaussian.chain_schedule import FIRST_SLOT
 from fgdsl.regions.gaussian.chain_vectors import (
     LANES,
     Pointer,
@@ -37,12 +33,12 @@ LOG_TWO_PI = math.log(2 * math.pi)
 LOSS = 1e4  # how many times larger than a variance the terms that it is formed from may be
 
 
-class Continuation(NamedTuple):
-    """What the later operations say about the sources."""
+class State(NamedTuple):
+    """The vector and the matrix are views of the kernels' memory."""
 
-    log_normaliser: float
-    mean: Floats
-    covariance: Floats
+    vector: Floats
+    matrix: Floats
+    memory: tuple[Floats, Array, int | None]
 
 
 class _Work(NamedTuple):
@@ -60,48 +56,16 @@ class _Work(NamedTuple):
     targets: Pointer
 
 
-def serves(batch: Batch) -> bool:
-    return batch.kind != SITE and (batch.kind != OBSERVE or batch.noise.min() > 1e-100)
-
-
-def tape_length(batches: list[Batch], width: int) -> int:
-    return sum(len(batch) * batch.rows for batch in batches if batch.kind >= OBSERVE) * (width + 2 * LANES - 1 & -LANES)
-
-
-def run(
-    batches: list[Batch],
-    sequence: Array,
-    operations: Operations,
-    slots: Slots,
-    means: Floats,
-    loadings: Floats,
-    tape: Floats,
-    results: Results,
-) -> Continuation | None:
-    """Go on from the held elements `means + loadings @ (standard normal sources)`. None if too much cancels."""
-    batches = [replace(each, noise=each.noise @ each.noise.mT) if each.kind == DEFINE else each for each in batches]
-    layouts, numbers = chain_schedule.layouts(batches), chain_schedule.numbers(batches)
-    count, width = slots.width, max(slots.width, 1) + LANES - 1 & -LANES
-    stride, longest = width + LANES, max(width, int(layouts["length"].max()))
+def new_state(width: int, longest: int) -> State:
+    """Zeros for `width` elements, with room for operations that read up to `longest`."""
+    count, width = width, max(width, 1) + LANES - 1 & -LANES
+    stride, longest = width + LANES, max(width, longest) + 16  # so that two threads share no cache line
     floats = aligned((3 * width + 8) * stride + 2 * longest)
     floats[:] = 0
     lines = floats[: (2 * width + 8) * stride].reshape(-1, stride)
-    vector, matrix = lines[1, :count], lines[4 : 4 + count, :count]
     lines[width + 8 :, :width] = np.eye(width)
-    places = np.zeros((2, longest), np.int64)
-    wide = width if width > LANES else None  # the narrowest kernels are compiled apart, without their loops over lanes
-    arguments = sequence, layouts, operations.batch, operations.links, slots.slot, numbers, tape, floats, places, wide
-
-    vector[:], matrix[:] = means, loadings @ loadings.T
-    log_normaliser, written = _forward(*arguments, *results)
-    vector[:] = matrix[:] = 0
-    if written < 0 or not math.isfinite(log_normaliser) or not _backward(*arguments, written, *results):
-        return None
-    covariance = np.eye(loadings.shape[1]) - loadings.T @ matrix @ loadings
-    size = 1 + matrix.diagonal() @ (loadings**2).sum(axis=1) / max(1, count)
-    if not (np.isfinite(covariance).all() and (LOSS * np.linalg.eigvalsh(covariance) > size).all()):
-        return None
-    return Continuation(log_normaliser, vector @ loadings, (covariance + covariance.T) / 2)
+    wide = width if width > LANES else None  # the narrowest kernels are compiled apart, with no loops over lanes
+    return State(lines[1, :count], lines[4 : 4 + count, :count], (floats, np.zeros((2, longest), np.int64), wide))
 
 
 @part
@@ -184,7 +148,7 @@ def _define(work: _Work, rows: int, length: int, weights: Pointer, offsets: Poin
 
 
 @kernel
-def _forward(
+def forward(
     sequence: Array,
     layouts: Array,
     batch: Array,
@@ -290,7 +254,7 @@ def _unobserve(work: _Work, row: Pointer, link: Pointer) -> None:
 
 
 @kernel
-def _backward(
+def backward(
     sequence: Array,
     layouts: Array,
     batch: Array,
@@ -301,7 +265,6 @@ def _backward(
     floats: Floats,
     places: Array,
     wide: int | None,
-    written: int,
     means: Floats,
     variances: Floats,
     covariances: Floats,
@@ -309,7 +272,7 @@ def _backward(
     """Completes the results. False if too much cancels."""
     width = LANES if wide is None else wide
     work = _work(floats, places, width)
-    row, product = work.rows, work.numbers
+    row, product, written = work.rows, work.numbers, len(tape)
     for now in range(len(sequence) - 1, -1, -1):
         operation = pointer(sequence)[now]
         layout = layouts[pointer(batch)[operation]]
