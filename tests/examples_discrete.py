@@ -70,6 +70,10 @@ def hmm_sequences(rng, n):
     return {**hmm(rng, n), "sequence": sequence, "step": np.arange(n) - np.searchsorted(sequence, sequence)}
 
 
+def hmm_concatenated(rng, n, states=3):
+    return {**hmm(rng, n, states), "restart": (rng.random(n) < 0.01).astype(int)}
+
+
 def diagnosis(rng, n):
     def sometimes(values):
         return np.where(rng.random(n) < 0.3, None, rng.choice(values, n))
@@ -164,6 +168,7 @@ def probit_pools(rng, n):
 
 MAKERS = (
     *(hmm, hmm_poisson, hmm_gaussian, hmm_previous_state, hmm_second_order, hmm_factorial, hmm_time_varying),
-    *(hmm_sequences, diagnosis, ldpc, convolutional, turbo, ising, denoising, probit_labellers, probit_pools),
+    *(hmm_sequences, hmm_concatenated, diagnosis, ldpc, convolutional, turbo, ising, denoising),
+    *(probit_labellers, probit_pools),
 )
 EXAMPLES = {"sprinkler": lambda rng, n: {"wet": True}} | {maker.__name__: maker for maker in MAKERS}

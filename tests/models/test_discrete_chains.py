@@ -120,7 +120,7 @@ def test_a_million_steps_do_not_underflow():
     assert load("hmm").most_probable(d).log_joint == pytest.approx(np.log(joint.max(axis=1)).sum(), rel=1e-10)
 
 
-@pytest.mark.parametrize("name", ["hmm", "hmm_gaussian"])
+@pytest.mark.parametrize("name", ["hmm", "hmm_gaussian", "hmm_concatenated"])
 @pytest.mark.parametrize("task", ["infer", "filter", "most_probable"])
 def test_a_chain_needs_a_few_arrays_of_steps_by_states(name, task):
     d = example(name, 10_000, states=32)
@@ -152,6 +152,19 @@ def test_sequences_of_unequal_length_in_a_shuffled_table_with_gaps(labelled):
         total += log_evidence
     assert post.log_evidence == pytest.approx(total)
     assert_allclose(best["s"][0], load("hmm").most_probable({**d, "y": sequences[0]})["s"])
+
+
+def test_concatenated_sequences_have_their_own_answers():
+    d, model = example("hmm_concatenated", 500), load("hmm_concatenated")
+    parts = [{**d, "y": y} for y in np.split(d["y"], np.flatnonzero(d["restart"]))]
+    log_evidence, filtered, smoothed = zip(
+        *(forward_backward(d["p0"], d["A"], np.log(d["B"].T[part["y"]])) for part in parts), strict=True
+    )
+    post, modes = model.infer(d), [load("hmm").most_probable(part) for part in parts]
+    assert len(parts) > 2 and post.log_evidence == pytest.approx(sum(log_evidence))
+    assert_allclose(post["s"].probs, np.concatenate(smoothed))
+    assert_allclose(model.filter(d)["s"].probs, np.concatenate(filtered))
+    assert model.most_probable(d).log_joint == pytest.approx(sum(mode.log_joint for mode in modes))
 
 
 def test_named_states_and_symbols():
