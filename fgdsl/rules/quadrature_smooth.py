@@ -31,7 +31,7 @@ class Grid(NamedTuple):
 
     @staticmethod
     def of(rule: Rule) -> Grid:
-        powers = np.ascontiguousarray(polynomial.polyvander(rule.nodes, 2))
+        powers = np.ascontiguousarray(polynomial.polyvander(rule.nodes, 2), dtype=float)
         return Grid(powers, np.vstack([powers.T * rule.weights, rule.checks]))
 
 

@@ -69,15 +69,16 @@ class Sweeper:
 
     def sweep(self) -> Generator[Block, None, Belief]:
         ledger, fallback = self.ledger, Fallback[_State](self.ledger.negative_share)
-        guessed = yield from self._link_start()
-        state = previous = guessed or self._start()
+        guess = yield from self._link_start()
+        state = previous = guess or self._start()
+        on_trial = guess is not None
         steps: list[float] = []
         while not ledger.finished:
             target = yield from self._proposed(state)
-            if guessed and self._misled(target, steps):
-                guessed, state, steps, self._mixer = None, self._start(), [], Mixer()
+            if on_trial and self._misled(target, steps):
+                on_trial, state, steps, self._mixer = False, self._start(), [], Mixer()
                 continue
-            guessed = guessed if ledger.iterations <= TRIAL else None
+            on_trial = on_trial and ledger.iterations <= TRIAL
             residual = state.effect(target)
             if steps and steps[-1] > SHORT_STEP and (shorter := self._taken_back(previous, state, residual)):
                 state, steps[-1] = shorter, previous.distance(shorter)

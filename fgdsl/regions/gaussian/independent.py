@@ -29,7 +29,7 @@ def residuals(value: Floats, mean: Linear, noise: Noise) -> Residuals:
     var = noise.spread
     if noise.full and error.size:
         unit, var = _ldl(_seen_part(noise.spread, missing) if gaps else noise.spread)
-        error = np.matvec(np.tril(np.linalg.inv(unit)), error)
+        error = np.matvec(np.tril(np.linalg.inv(unit)), error)  # type: ignore[call-overload]
     elif noise.full:
         var = np.ones(())
     return Residuals(error, np.where(missing, np.inf, var) if gaps else var)
