@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -24,3 +25,51 @@ def first(mask: Mask) -> Shape:
 def with_rank(array: Array, rank: int) -> Array:
     """`array` with leading axes of length 1 added, up to `rank` axes."""
     return array.reshape((1,) * (rank - array.ndim) + array.shape)
+
+
+def summed_to(array: Array, shape: Shape) -> Array:
+    """The reverse of broadcasting an array of this shape."""
+    if array.shape == shape:
+        return array
+    array = with_rank(array, max(array.ndim, len(shape)))
+    extra = array.ndim - len(shape)
+    axes = tuple(n for n in range(array.ndim) if n < extra or shape[n - extra] == 1)
+    total = array.sum(axes, keepdims=True)
+    return np.broadcast_to(total.reshape(total.shape[extra:]), shape)
+
+
+def folded(array: Array, kept: Shape, full: Shape) -> Array:
+    """Vectors (..., d) as (kept, d, rest), for matrix products that sum over the axes on which `kept` has length 1.
+
+    `full` is the shape to which the leading axes broadcast. A group of axes along which nothing varies stays short.
+    """
+    array, kept = with_rank(array, len(full) + 1), (1,) * (len(full) - len(kept)) + kept
+    own, rest = ([n for n, length in enumerate(kept) if (length != 1) == wanted] for wanted in (True, False))
+    shape = list(array.shape)
+    for group in (own, rest):
+        if any(shape[n] != 1 for n in group):
+            for n in group:
+                shape[n] = full[n]
+    moved = np.broadcast_to(array, shape).transpose(*own, len(full), *rest)
+    return moved.reshape(math.prod(shape[n] for n in own), shape[-1], math.prod(shape[n] for n in rest))
+
+
+def unfolded(array: Array, kept: Shape, full: Shape) -> Array:
+    """The reverse of `folded`."""
+    kept = (1,) * (len(full) - len(kept)) + kept
+    own, rest = ([n for n, length in enumerate(kept) if (length != 1) == wanted] for wanted in (True, False))
+    shape = [*(full[n] for n in own), array.shape[1], *(full[n] if array.shape[2] != 1 else 1 for n in rest)]
+    return array.reshape(shape).transpose(np.argsort([*own, len(full), *rest]))
+
+
+def contracted(one: Array, other: Array, full: Shape, shape: Shape) -> Array:
+    """Their product, broadcast to `full` and summed to `shape`, without forming it."""
+    shape = (1,) * (len(full) - len(shape)) + shape
+    arrays = [with_rank(np.asarray(array, dtype=float), len(full)) for array in (one, other)]
+    axes = [[n for n, length in enumerate(array.shape) if length != 1] for array in arrays]
+    varying = {*axes[0], *axes[1]}
+    kept = [n for n in sorted(varying) if shape[n] != 1]
+    operands: Any = (arrays[0].squeeze(), axes[0], arrays[1].squeeze(), axes[1], kept)
+    sums = np.einsum(*operands, optimize=math.prod(full) > 50_000)
+    repeats = math.prod(length for n, length in enumerate(full) if shape[n] == 1 and n not in varying)
+    return np.broadcast_to(repeats * sums.reshape([shape[n] if n in kept else 1 for n in range(len(full))]), shape)

@@ -1,4 +1,4 @@
-"""The distributions of the language. Parameters and values broadcast against each other."""
+"""The distributions of the language. Parameters and values broadcast against each other, and may be traced."""
 
 from __future__ import annotations
 
@@ -10,7 +10,9 @@ from numpy.random import Generator
 from scipy import special
 
 from fgdsl.arrays import Array, Floats, Shape
+from fgdsl.errors import DataError
 from fgdsl.rules import normal, plates
+from fgdsl.tracing import LOG_COMPLEMENT, LOG_DET, plain, statistic, xlog, xlog_complement
 
 
 class Law:
@@ -81,7 +83,7 @@ class Bernoulli(Law):
     p: Any
 
     def log_density(self, value: Any) -> Floats:
-        return np.where(value, np.log(self.p), np.log1p(np.negative(self.p)))
+        return np.where(value, np.log(self.p), statistic(self.p, LOG_COMPLEMENT))
 
 
 @dataclass
@@ -133,7 +135,7 @@ class Poisson(Law):
     rate: Any
 
     def log_density(self, value: Any) -> Floats:
-        return special.xlogy(value, self.rate) - self.rate - _log_factorial(value)
+        return xlog(value, self.rate) - self.rate - _log_factorial(value)
 
     def moments(self) -> tuple[Any, Any]:
         return self.rate, self.rate
@@ -169,7 +171,7 @@ class Binomial(Law):
     def log_density(self, value: Any) -> Floats:
         rest = np.maximum(self.n - value, 0)
         ways = np.where(value > self.n, -np.inf, _log_factorial(self.n) - _log_factorial(value) - _log_factorial(rest))
-        return ways + special.xlogy(value, self.p) + special.xlog1py(rest, np.negative(self.p))
+        return ways + xlog(value, self.p) + xlog_complement(rest, self.p)
 
     def moments(self) -> tuple[Any, Any]:
         return self.n * self.p, self.n * self.p * (1 - self.p)
@@ -216,7 +218,7 @@ class Beta(Law):
     b: Any
 
     def log_density(self, value: Any) -> Floats:
-        inside = special.xlogy(self.a - 1, value) + special.xlog1py(self.b - 1, -value) - special.betaln(self.a, self.b)
+        inside = xlog(self.a - 1, value) + xlog_complement(self.b - 1, value) - special.betaln(self.a, self.b)
         return np.where((value < 0) | (value > 1), -np.inf, inside)
 
     def moments(self) -> tuple[Any, Any]:
@@ -234,7 +236,7 @@ class Gamma(Law):
 
     def log_density(self, value: Any) -> Floats:
         constant = self.shape * np.log(self.rate) - special.gammaln(self.shape)
-        return np.where(value < 0, -np.inf, special.xlogy(self.shape - 1, value) - self.rate * value + constant)
+        return np.where(value < 0, -np.inf, xlog(self.shape - 1, value) - self.rate * value + constant)
 
     def moments(self) -> tuple[Any, Any]:
         return self.shape / self.rate, self.shape / self.rate**2
@@ -248,7 +250,7 @@ class Dirichlet(Law):
     a: Floats
 
     def log_density(self, value: Any) -> Floats:
-        terms = special.xlogy(self.a - 1, value) - special.gammaln(self.a)
+        terms = xlog(self.a - 1, value) - special.gammaln(self.a)
         return terms.sum(axis=-1) + special.gammaln(self.a.sum(axis=-1))
 
     def moments(self) -> tuple[Any, Any]:
@@ -271,9 +273,12 @@ class Wishart(Law):
 
     def log_density(self, value: Any) -> Floats:
         size = self.scale.shape[-1]
-        constant = self.df / 2 * np.linalg.slogdet(2 * self.scale)[1] + special.multigammaln(self.df / 2, size)
+        if np.any(plain(self.df) <= size - 1):
+            raise DataError(f"a Wishart over {size}×{size} matrices needs df > {size - 1}")
+        gammas = sum(special.gammaln((self.df - n) / 2) + n / 2 * np.log(np.pi) for n in range(size))
+        constant = self.df / 2 * statistic(2 * self.scale, LOG_DET) + gammas
         trace = np.sum(np.linalg.inv(self.scale) * value, axis=(-2, -1))
-        return (self.df - size - 1) / 2 * np.linalg.slogdet(value)[1] - trace / 2 - constant
+        return (self.df - size - 1) / 2 * statistic(value, LOG_DET) - trace / 2 - constant
 
     def moments(self) -> tuple[Any, Any]:
         df, diagonal = np.asarray(self.df)[..., None, None], np.diagonal(self.scale, axis1=-2, axis2=-1)

@@ -20,6 +20,7 @@ class Estimate(NamedTuple):
     var: Floats
     cov: Callable[[], Floats | None]
     draw: Callable[[Generator], Array] | None = None
+    quantile: Callable[[float], Floats] | None = None
 
 
 def _filled(values: Any, shape: Shape) -> Floats:

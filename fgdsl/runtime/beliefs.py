@@ -25,7 +25,7 @@ class Belief:
     var: Floats
 
     def __init__(self, shape: Shape, axes: Sequence[Along]) -> None:
-        self.shape, self._axes = shape, tuple(axes)
+        self.shape, self.along = shape, tuple(axes)
 
     @property
     def sd(self) -> Floats:
@@ -36,7 +36,7 @@ class Belief:
         """Each axis's name, with its labels or else its positions."""
         return [
             (name, (labels or range(start + length))[start : start + length])
-            for (name, labels, start), length in zip(self._axes, self.shape, strict=True)
+            for (name, labels, start), length in zip(self.along, self.shape, strict=True)
         ]
 
     @property
@@ -57,13 +57,13 @@ class Real(Belief):
     def __init__(self, belief: Marginal | Estimate, axes: Sequence[Along], vector: bool = False) -> None:
         super().__init__(np.shape(belief.mean), axes)
         self.mean, self.var = np.asarray(belief.mean)[()], np.asarray(belief.var)[()]
-        self._belief, self._vector = belief, vector
+        self.estimate, self.vector = belief, vector
 
     @cached_property
     def cov(self) -> Floats:
         """The covariance within each vector, (..., d, d). For scalars it is the variance."""
         with np.errstate(all="ignore"):
-            matrices = self._belief.cov() if self._vector else self.var
+            matrices = self.estimate.cov() if self.vector else self.var
         if matrices is None:
             raise Error("the covariances of this variable are not computed; its variances are in .var")
         return matrices
@@ -72,7 +72,9 @@ class Real(Belief):
         """The lower and upper ends of the central interval that holds this share of each element's belief."""
         if not 0 < level < 1:
             raise ValueError(f"level must lie between 0 and 1, not {level}")
-        draw = getattr(self._belief, "draw", None)
+        if quantile := getattr(self.estimate, "quantile", None):
+            return quantile((1 - level) / 2), quantile((1 + level) / 2)
+        draw = getattr(self.estimate, "draw", None)
         if draw is None:
             reach = special.ndtri((1 + level) / 2) * self.sd
             return self.mean - reach, self.mean + reach

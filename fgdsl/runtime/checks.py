@@ -9,6 +9,7 @@ import numpy as np
 
 from fgdsl.arrays import Array, Floats, Integers, Mask, first
 from fgdsl.errors import DataError, element
+from fgdsl.tracing import Traced
 
 ROUNDING = 2.5e-3  # how far the probabilities of a published table may miss a sum of 1
 _SYMMETRY = 1e-6  # relative to the standard deviations; covers matrices held in single precision
@@ -36,6 +37,9 @@ def refuse(bad: Mask, values: Any, name: str, expected: str) -> None:
 
 
 def require(check: str, value: Any, name: str) -> Any:
+    if isinstance(value, Traced):
+        require(check, value.value, name)
+        return value
     if check in _RANGES:
         test, expected = _RANGES[check]
         refuse(np.logical_not(test(value)), value, name, expected)

@@ -31,7 +31,7 @@ class Interface:
         conditioned: bool = True,
         **options: Any,
     ) -> None:
-        self.function, self.fields, self.axes, self.options = function, fields, axes, Options(**options)
+        self.function, self.fields, self.axes, self.options = function, fields, axes, Options().but(options)
         self._used = {field.name for field in fields}
         self._observed = [field.name for field in fields if isinstance(field, Observed)]
         self._refuse_slips = lru_cache(8)(partial(binding.refuse_slips, open_names=unobserved, conditioned=conditioned))

@@ -2,11 +2,23 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any
 
+import numpy as np
+
 from fgdsl.errors import OptionError, closest
+
+# For each option: the test, and what it expects.
+_VALID: dict[str, tuple[Any, str]] = {
+    "tol": (lambda x: isinstance(x, Real) and 0 <= x < float("inf"), "a number from 0 up"),
+    "max_iterations": (lambda x: isinstance(x, Integral) and x > 0, "a whole number from 1 up"),
+    "damping": (lambda x: x is None or (isinstance(x, Real) and 0 <= x < 1), "in [0, 1)"),
+    "ep": (lambda x: x in ("auto", "robust", "plain"), '"auto", "robust" or "plain"'),
+    "rng": (lambda x: isinstance(x, np.random.Generator) or (isinstance(x, Integral) and x >= 0), "a seed or Generator"),
+    "progress": (lambda x: x in (None, True, False), "True or False"),
+}
 
 
 @dataclass(frozen=True)
@@ -15,25 +27,18 @@ class Options:
     max_iterations: int = 200
     damping: float | None = None  # the share of the old message that is kept; by default it adapts
     ep: str = "auto"
-
-    def __post_init__(self) -> None:
-        for name, valid, expected in (
-            ("tol", isinstance(self.tol, Real) and 0 <= self.tol < float("inf"), "a number from 0 up"),
-            ("max_iterations", isinstance(self.max_iterations, Integral) and self.max_iterations > 0, "at least 1"),
-            (
-                "damping",
-                self.damping is None or (isinstance(self.damping, Real) and 0 <= self.damping < 1),
-                "in [0, 1)",
-            ),
-            ("ep", self.ep in ("auto", "robust", "plain"), '"auto", "robust" or "plain"'),
-        ):
-            if not valid:
-                raise OptionError(f"{name} must be {expected}, not {getattr(self, name)!r}")
+    rng: Any = 0
+    progress: bool | None = None  # by default a bar shows on long runs in a terminal or notebook
+    max_fit_iterations: int = 2000  # of EM and variational fits; a given `max_iterations` sets it too
 
     def but(self, changes: dict[str, Any]) -> Options:
-        names = [field.name for field in fields(self)]
-        for name in changes.keys() - names:
-            match = closest(name, [*names, "query", "factorize"])
-            hint = f"did you mean {match}?" if match and match != name else f"a run takes {', '.join(names)}"
-            raise OptionError(f"there is no option {name} here; {hint}")
+        for name, value in changes.items():
+            if name not in _VALID:
+                match = closest(name, [*_VALID, "query", "factorize", "learn", "messages"])
+                hint = f"did you mean {match}?" if match and match != name else f"a run takes {', '.join(_VALID)}"
+                raise OptionError(f"there is no option {name} here; {hint}")
+            if not _VALID[name][0](value):
+                raise OptionError(f"{name} must be {_VALID[name][1]}, not {value!r}")
+        if "max_iterations" in changes:
+            changes = changes | {"max_fit_iterations": changes["max_iterations"]}
         return replace(self, **changes) if changes else self

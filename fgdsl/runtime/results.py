@@ -40,7 +40,7 @@ class Result(Mapping[str, T], Generic[T]):
         notes: Sequence[str] = (),
         normalised: bool = True,
     ) -> None:
-        self._answers = answers
+        self.answers = answers
         self.converged = all(run.converged for run in runs)
         self.iterations = max((run.iterations for run in runs), default=0)
         self.approximations = list(dict.fromkeys([*(note for run in runs for note in run.approximations), *notes]))
@@ -49,6 +49,9 @@ class Result(Mapping[str, T], Generic[T]):
         self.lengths = Lengths()
         self.observed: list[str] = []
         self.ignored: list[str] = []
+        self.params: dict[str, Any] = {}  # the learned inputs
+        self.history: list[float] = []  # the objective of a fit, at the start and after each iteration
+        self.remarks: list[str] = []  # what a fit left collapsed or unused
 
     @property
     def exact(self) -> bool:
@@ -56,19 +59,19 @@ class Result(Mapping[str, T], Generic[T]):
 
     def __getitem__(self, name: str) -> T:
         name = str(name)
-        if name not in self._answers:
-            match = closest(name, self._answers)
+        if name not in self.answers:
+            match = closest(name, self.answers)
             hint = (
-                f"did you mean {match!r}?" if match else f"it holds {', '.join(list(self._answers)[:20]) or 'nothing'}"
+                f"did you mean {match!r}?" if match else f"it holds {', '.join(list(self.answers)[:20]) or 'nothing'}"
             )
             raise KeyError(f"{name!r} is {'wholly observed' if name in self.observed else 'not in the result'}; {hint}")
-        return self._answers[name]
+        return self.answers[name]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._answers)
+        return iter(self.answers)
 
     def __len__(self) -> int:
-        return len(self._answers)
+        return len(self.answers)
 
     __eq__, __hash__ = object.__eq__, object.__hash__
 
@@ -78,6 +81,7 @@ class Result(Mapping[str, T], Generic[T]):
             f"{quantity} {value:.6g}{' (not normalised)' * (not self.normalised)}; "
             f"{'exact' if self.exact else 'approximate'}{progress * bool(self.iterations)}",
             *self.approximations,
+            *self.remarks,
             *[f"observed: {report.listed(self.observed)}"] * bool(self.observed),
             *[f"ignored: {report.listed(self.ignored)}"] * bool(self.ignored),
         ]
@@ -96,7 +100,8 @@ class Posterior(Result[Any]):
             raise InferenceError("the evidence is undefined; look for values too large to square")
 
     def __repr__(self) -> str:
-        return "\n".join([*report.beliefs(self._answers), *self._account("log evidence", self.log_evidence)])
+        learned = ["learned:", *report.values(self.params)] if self.params else []
+        return "\n".join([*report.beliefs(self.answers), *learned, *self._account("log evidence", self.log_evidence)])
 
 
 class _Lazy(Mapping[str, Floats]):
@@ -127,7 +132,7 @@ class Mode(Result[Array]):
         self.max_marginals: Mapping[str, Floats] = _Lazy(max_marginals)
 
     def __repr__(self) -> str:
-        return "\n".join([*report.values(self._answers), *self._account("log joint", self.log_joint)])
+        return "\n".join([*report.values(self.answers), *self._account("log joint", self.log_joint)])
 
 
 def chosen(codes: Integers, states: Sequence[Any]) -> Array:

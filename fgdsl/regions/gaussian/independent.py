@@ -28,7 +28,7 @@ def residuals(value: Floats, mean: Linear, noise: Noise) -> Residuals:
     error = Linear(mean.shape, mean.terms, np.asarray(mean.offset - (np.where(missing, 0, value) if gaps else value)))
     var = noise.spread
     if noise.full and error.size:
-        unit, var = _ldl(_seen_part(noise.spread, missing) if gaps else noise.spread)
+        unit, var = ldl(_seen_part(noise.spread, missing) if gaps else noise.spread)
         error = np.matvec(np.tril(np.linalg.inv(unit)), error)  # type: ignore[call-overload]
     elif noise.full:
         var = np.ones(())
@@ -50,7 +50,7 @@ def _seen_part(cov: Floats, missing: Mask) -> Floats:
     return np.where(missing[..., None] | missing[..., None, :], np.eye(cov.shape[-1]), cov)
 
 
-def _ldl(cov: Floats) -> tuple[Floats, Floats]:
+def ldl(cov: Floats) -> tuple[Floats, Floats]:
     """Unit lower triangles L and variances D with cov = L diag(D) Lᵀ."""
     width = cov.shape[-1]
     zero = CANCELLED * width * cov.diagonal(0, -2, -1)

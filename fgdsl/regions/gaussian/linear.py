@@ -11,6 +11,7 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from fgdsl.arrays import Array, Floats, Integers, Shape, with_rank
+from fgdsl.tracing import Traced, floats, plain
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +60,8 @@ class Linear(NDArrayOperatorsMixin):
         return Linear(shape, terms, _take(self.offset, subscripts))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        if any(hasattr(x, "__array_ufunc__") and not isinstance(x, Linear | np.ndarray | Traced) for x in inputs):
+            return NotImplemented
         return _UFUNCS[ufunc](*inputs) if method == "__call__" and ufunc in _UFUNCS else NotImplemented
 
     def broadcast(self, shape: Shape) -> Linear:
@@ -74,6 +77,18 @@ class Linear(NDArrayOperatorsMixin):
         axes = one % len(self.shape), other % len(self.shape)
         terms = tuple(Term(v, c.swapaxes(*axes), p.swapaxes(*axes)) for v, c, p in self.terms)
         return Linear(np.broadcast_to(False, self.shape).swapaxes(*axes).shape, terms, self.offset.swapaxes(*axes))
+
+    def compact(self, axes: int = 0) -> Linear:
+        """With length 1 along every axis on which it does not vary, except for the last `axes`."""
+        shapes = [array.shape[:-1] for term in self.terms for array in term[1:]]
+        shape = np.broadcast_shapes(self.offset.shape, self.shape[len(self.shape) - axes :], *shapes)
+        return Linear(shape, self.terms, self.offset)
+
+    def without_offset(self) -> Linear:
+        return Linear(self.shape, self.terms, np.zeros((1,) * len(self.shape)))
+
+    def untraced(self) -> Linear:
+        return Linear(self.shape, tuple(Term(v, plain(c), p) for v, c, p in self.terms), plain(self.offset))
 
     def at(self, values: Callable[[Variable], Floats]) -> Floats:
         """The value when each variable takes `values(variable)`."""
@@ -94,7 +109,7 @@ def variable(name: str, shape: Shape, *, flat: bool = False, time_axis: int | No
 def as_linear(value: Linear | Array | float) -> Linear:
     if isinstance(value, Linear):
         return value
-    offset = np.asarray(value, dtype=float)
+    offset = floats(value)
     return Linear(offset.shape, (), offset)
 
 
@@ -122,24 +137,28 @@ def _take(array: Array, subscripts: tuple[Any, ...]) -> Array:
             key.append(entry)
         else:
             key.append(slice(None) if isinstance(entry, slice) else np.zeros((1,) * np.ndim(entry), np.intp))
-    return np.asarray(array[tuple(key)])
+    return array[(*key, ...)]
 
 
 def _scaled(coefficients: Floats, factor: Floats) -> Floats:
     """Their product, with no copy of a large factor when the coefficient is 1."""
-    return factor if coefficients.size == 1 and coefficients.item() == 1 else coefficients * factor
+    return factor if coefficients.size == 1 and _is_all(coefficients, 1) else coefficients * factor
+
+
+def _is_all(array: Any, value: float) -> bool:
+    return not isinstance(array, Traced) and not np.count_nonzero(array - value if value else array)
 
 
 def _add(left: Any, right: Any) -> Linear:
     left, right = as_linear(left), as_linear(right)
     left, right = left.broadcast(right.shape), right.broadcast(left.shape)
-    return Linear(left.shape, left.terms + right.terms, np.asarray(left.offset + right.offset))
+    return Linear(left.shape, left.terms + right.terms, floats(left.offset + right.offset))
 
 
 def _unknown_first(left: Any, right: Any) -> tuple[Linear, Floats]:
     """The unknown and the known operand of a product, with equal ranks."""
     unknown, known = (left, right) if isinstance(left, Linear) else (right, left)
-    known = np.asarray(known, dtype=float)
+    known = floats(known)
     unknown = unknown.broadcast(known.shape)
     return unknown, with_rank(known, len(unknown.shape))
 
@@ -147,7 +166,7 @@ def _unknown_first(left: Any, right: Any) -> tuple[Linear, Floats]:
 def _multiply(left: Any, right: Any) -> Linear:
     unknown, factor = _unknown_first(left, right)
     terms = tuple(Term(v, _scaled(c, factor[..., None]), p) for v, c, p in unknown.terms)
-    return Linear(unknown.shape, terms, np.asarray(unknown.offset * factor) if unknown.offset.any() else unknown.offset)
+    return Linear(unknown.shape, terms, unknown.offset if _is_all(unknown.offset, 0) else floats(unknown.offset * factor))
 
 
 def _dot(left: Any, right: Any) -> Linear:
@@ -169,8 +188,8 @@ def _dot(left: Any, right: Any) -> Linear:
             )
         else:
             terms.append(Term(variable, folded(_scaled(coefficients, weights[..., None])), folded(positions)))
-    if unknown.offset.any():
-        offset = np.asarray(np.vecdot(folded(weights[..., None]), folded(unknown.offset[..., None])))
+    if not _is_all(unknown.offset, 0):
+        offset = floats(np.vecdot(folded(weights[..., None]), folded(unknown.offset[..., None])))
     else:
         offset = np.zeros((1,) * len(shape))
     return Linear(tuple(shape), tuple(terms), offset)

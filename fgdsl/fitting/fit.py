@@ -1,0 +1,179 @@
+"""The outer loops. Learning encloses the grid, which encloses the variational messages."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, suppress
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from fgdsl.errors import Error
+from fgdsl.fitting import ascent, optimiser, points
+from fgdsl.fitting.grid import Axis, Integral
+from fgdsl.fitting.optimiser import Trial
+from fgdsl.fitting.progress import Progress
+from fgdsl.fitting.starts import Start
+from fgdsl.fitting.sweep import Prior, Problem, State, Sweep
+from fgdsl.runtime.options import Options
+from fgdsl.runtime.results import Discrete, Posterior
+
+__all__ = ["Axis", "Prior", "fit"]
+
+STARTS, FEW_STARTS, MANY_ROWS = 8, 2, 10_000
+TRIAL_ITERATIONS = 20  # after which starts are compared
+MARGIN = 0.01  # by which a later start must win
+EM_STEPS = 12  # at most, while they shrink slowly
+
+
+def fit(
+    given: Callable[..., Iterator[Any]],
+    options: Options,
+    learned: Sequence[points.Real] = (),
+    priors: Sequence[Prior] = (),
+    grid: Sequence[Axis] = (),
+    gates: Sequence[str] = (),
+) -> Posterior:
+    """`gates` names the discrete variables whose states choose among parameters."""
+    problem = Problem(given, options, learned, priors, [axis.name for axis in grid])
+    with closing(Progress(options.progress)) as progress:
+        posterior = _Fit(problem, grid, progress).posterior()
+    for name in gates:
+        if isinstance(belief := posterior.get(name), Discrete) and belief.probs.size > len(belief.states) ** 2:
+            counts = belief.probs.reshape(-1, len(belief.states)).sum(axis=0)
+            posterior.remarks += [f"State {belief.states[k]} of {name} is unused." for k in np.flatnonzero(counts < 0.5)]
+    return posterior
+
+
+class _Climb:
+    """Coordinate ascent from one start."""
+
+    def __init__(self, sweep: Sweep, progress: Progress) -> None:
+        self.sweep, self.history, self.converged, self._progress = sweep, [sweep.objective], False, progress
+        if sweep.problem.learned:
+            self._steps: Iterator[tuple[Sweep, bool]] = ((new, True) for new in ascent.em(sweep))
+        else:
+            self._steps = ascent.accelerated(sweep)
+
+    def advance(self, iterations: int, stop: Callable[[list[float]], bool] = lambda history: False) -> _Climb:
+        """Go on until this many iterations are done in all."""
+        options = self.sweep.problem.options
+        left = 0 if self.converged else min(iterations, options.max_fit_iterations) + 1 - len(self.history)
+        for self.sweep, is_plain in islice(self._steps, max(left, 0)):
+            self.history.append(self.sweep.objective)
+            self._progress.tick(self.sweep.objective)
+            gain = abs(self.history[-1] - self.history[-2])
+            self.converged = bool(options.tol) and is_plain and gain < ascent.negligible(self.sweep)
+            if self.converged or stop(self.history):
+                break
+        return self
+
+    def merit(self) -> tuple[bool, float]:
+        sweep = self.sweep
+        values = ((point, np.asarray(sweep.state.values[point.name])) for point in sweep.problem.learned)
+        return self.converged or not any(p.has_collapsed(v, sweep.messages(p)) for p, v in values), sweep.objective
+
+
+class _Fit:
+    def __init__(self, problem: Problem, grid: Sequence[Axis], progress: Progress) -> None:
+        self.problem, self.options, self.grid, self.progress = problem, problem.options, grid, progress
+
+    def posterior(self) -> Posterior:
+        problem, values = self.problem, {point.name: point.start for point in self.problem.learned}
+        trial: Trial
+        if self.grid:
+            state = self._first_state(State(values | {axis.name: axis.value(0.0) for axis in self.grid}, {}))
+            trial = Integral(self.grid, self._settled, state, self.progress.tick)
+            history, converged = [trial.objective], True
+        else:
+            climb = self._best_start(State(values, {}))
+            climb.advance(self.options.max_fit_iterations, self._em_is_slow)
+            trial, history, converged = climb.sweep, climb.history, climb.converged
+        if problem.learned:
+            trial, converged = self._optimised(trial, history)
+        posterior = trial.posterior()
+        posterior.history, posterior.converged = history, posterior.converged and converged
+        posterior.iterations = len(history) - 1 or posterior.iterations
+        for point in problem.learned:
+            posterior.params[point.name] = value = trial.state.values[point.name]
+            posterior.remarks += point.remarks(np.asarray(value), trial.messages(point))
+        return posterior
+
+    def _first_state(self, state: State) -> State:
+        """For a grid. The model may have no weight at this node, but mistakes in the data show at all nodes."""
+        try:
+            return self._best_start(state, climb=not self.problem.learned).sweep.state
+        except Error as error:
+            for free in (-1.0, 1.0, -3.0, 3.0, -7.0, 7.0):
+                with suppress(Error):
+                    values = {**state.values, **{axis.name: axis.value(free) for axis in self.grid}}
+                    return self._best_start(state._replace(values=values), climb=False).sweep.state
+            raise error from None
+
+    def _best_start(self, state: State, climb: bool = True) -> _Climb:
+        problem, rng = self.problem, np.random.default_rng(self.options.rng)
+        own = Start(0, rng)
+        best = _Climb(ascent.begin(problem, state, own), self.progress)
+        if not own.rows or not climb:
+            return best
+        if not self.options.tol:
+            return _Climb(ascent.begin(problem, state, Start(1, rng)), self.progress) if own.is_symmetric else best
+        trusted = not own.is_symmetric and bool(problem.learned)
+        others = STARTS if own.rows <= MANY_ROWS else 0 if trusted else FEW_STARTS
+        if others:
+            best.advance(TRIAL_ITERATIONS * (3 if trusted else not own.is_symmetric))
+        for number in range(1, others + 1):
+            with suppress(Error, np.linalg.LinAlgError):
+                rival = _Climb(ascent.begin(problem, state, Start(number, rng)), self.progress).advance(TRIAL_ITERATIONS)
+                sound, objective = rival.merit()
+                if (sound, objective - MARGIN) > best.merit():
+                    best = rival
+        return best
+
+    def _em_is_slow(self, history: list[float]) -> bool:
+        """Whether quasi-Newton steps should take over."""
+        if not (self.problem.learned and self.options.tol) or len(history) < 4:
+            return False
+        before, gain = np.diff(history[-3:])
+        return gain > 0.2 * before and (len(history) > EM_STEPS or gain < 1e-3 * (history[-1] - history[1]))
+
+    def _settled(self, state: State) -> Sweep | None:
+        with suppress(Error, np.linalg.LinAlgError):
+            sweep = self.problem.attempt(state)
+            return sweep and (ascent.settled(sweep) if state.messages else sweep)
+        return None
+
+    def _evaluate(self, state: State) -> Trial | None:
+        if not self.grid:
+            return self._settled(state)
+        with suppress(Error):
+            return Integral(self.grid, self._settled, state, self.progress.tick)
+        return None
+
+    def _optimised(self, trial: Trial, history: list[float]) -> tuple[Trial, bool]:
+        def report(objective: float) -> None:
+            history.append(objective)
+            self.progress.tick(objective)
+
+        problem, options = self.problem, self.options
+        least = options.tol and options.tol / 1000 + ascent.ROUNDING * abs(trial.objective)
+        while (left := options.max_fit_iterations + 1 - len(history)) > 0:
+            if any(p.has_collapsed(np.asarray(trial.state.values[p.name]), trial.messages(p)) for p in problem.learned if trial.objective > history[0]) and self._is_stuck(trial):
+                return trial, False
+            search, before = optimiser.Search(problem, self._evaluate, trial), trial.objective
+            search.run(min(left, 100), least, report)
+            trial = search.best
+            settled = trial.objective - before < 100 * least or search.slope < 1e-4
+            if settled and len(history) <= options.max_fit_iterations:
+                trial = optimiser.escaped(problem, self._evaluate, trial, least)
+            if trial.objective > history[-1] or trial.objective == before:
+                history[options.max_fit_iterations :] = []
+                report(trial.objective)
+            if settled and options.tol and trial is search.best:
+                return trial, True
+        return trial, False
+
+    def _is_stuck(self, trial: Trial) -> bool:
+        """Whether EM's next step would end in a singular model."""
+        return isinstance(trial, Sweep) and next(ascent.em(trial), None) is None

@@ -1,0 +1,182 @@
+"""Learned inputs. How an input is used decides its kind, which keeps it valid and knows its EM step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fgdsl.arrays import Floats, first
+from fgdsl.errors import element
+from fgdsl.rules import normal
+from fgdsl.runtime import checks
+from fgdsl.tracing import INVERSE, LOG, LOG_COMPLEMENT, LOG_DET, MEAN, Flow, Statistic
+
+Messages = Mapping[Statistic, Flow]
+Chart = Callable[[Any], Any]
+
+FEW = 1e-10  # a weight below it is no evidence
+
+
+@dataclass
+class Real:
+    """Any real numbers. With `differenced`, some use of it sends no messages, so the evidence itself is varied."""
+
+    name: str
+    start: Any
+    differenced: bool = False
+
+    def __post_init__(self) -> None:
+        self.start = np.array(self.start, dtype=float)
+
+    def step(self, value: Floats, messages: Messages) -> Floats | None:
+        """The value that maximises the expected log weight, where that has a closed form."""
+        if messages.keys() != {MEAN} or (flow := messages[MEAN]).weight is None:
+            return None
+        return value + _ratio(flow.pull, flow.weight, 0.0)
+
+    def chart(self, value: Floats, messages: Messages) -> Chart:
+        """Valid values as a function of free numbers, 0 at `value` and with a curvature of about 1 at most."""
+        weight = messages[MEAN].weight if MEAN in messages else None
+        rough = np.full(value.shape, 0.1 * (np.abs(value).max(initial=0) or 1))
+        scale = rough if weight is None else _ratio(1, np.sqrt(weight), rough)
+        return lambda z: value + scale * z
+
+    def remarks(self, value: Floats, messages: Messages) -> Iterator[str]:
+        yield from ()
+
+    def has_collapsed(self, value: Floats, messages: Messages) -> bool:
+        """Whether the evidence grows without bound from here."""
+        return False
+
+
+class Positive(Real):
+    """Variances, deviations, precisions, rates and scales. A zero stays zero."""
+
+    def step(self, value: Floats, messages: Messages) -> Floats | None:
+        powers = [statistic for statistic in messages if statistic != LOG]
+        if LOG not in messages or len(powers) != 1 or powers[0].kind != "power":
+            return None
+        scale, power = -powers[0].power * messages[powers[0]].slope, powers[0].power
+        count = messages[LOG].slope
+        informed = (value > 0) & (np.abs(count if power != 1 else scale) + np.abs(count) > FEW)
+        return np.where(informed, (count / scale) ** (1 / power), value)
+
+    def chart(self, value: Floats, messages: Messages) -> Chart:
+        """A square where the curvature is known, since that reaches a maximum at zero as quickly as any other."""
+        if LOG not in messages or not np.isfinite(messages[LOG].slope).all():
+            return lambda z: value * np.exp(z / 2)
+        scale = _deviation(np.abs(messages[LOG].slope))
+        return lambda z: value * (1 + scale * z) ** 2
+
+    def _unbounded(self, value: Floats, messages: Messages) -> Any:
+        step = self.step(value, messages)
+        if step is None:
+            return np.zeros(value.shape, bool)
+        is_spread = messages[LOG].slope < 0
+        return np.where(is_spread, step < value / 2, step > 2 * value) | (is_spread & (value == 0) & (self.start != 0))
+
+    def has_collapsed(self, value: Floats, messages: Messages) -> bool:
+        return bool(self._unbounded(value, messages).any())
+
+    def remarks(self, value: Floats, messages: Messages) -> Iterator[str]:
+        if self.has_collapsed(value, messages):
+            yield _collapse(element(self.name, first(self._unbounded(value, messages))))
+        elif (vanished := np.abs(value) < 1e-8 * np.abs(self.start)).any():
+            yield f"{element(self.name, first(vanished))} has fallen to practically zero, beside its start."
+
+
+class Probability(Real):
+    def step(self, value: Floats, messages: Messages) -> Floats | None:
+        if not messages.keys() <= {LOG, LOG_COMPLEMENT}:
+            return None
+        return _ratio(_slope(messages, LOG), self._total(messages), value)
+
+    def _total(self, messages: Messages) -> Any:
+        return _slope(messages, LOG) + _slope(messages, LOG_COMPLEMENT)
+
+    def chart(self, value: Floats, messages: Messages) -> Chart:
+        angle, scale = np.arcsin(np.sqrt(value.clip(0, 1))), _deviation(self._total(messages)) * (value % 1 != 0)
+        return lambda z: np.sin(angle + scale * z) ** 2
+
+
+class Simplex(Real):
+    """Probabilities along the last axis. A zero stays zero."""
+
+    def __post_init__(self) -> None:
+        self.start = checks.require("simplex", np.array(self.start, dtype=float), self.name)
+
+    def _counts(self, value: Floats, messages: Messages) -> Floats:
+        return _slope(messages, LOG) + value * _slope(messages, MEAN)
+
+    def step(self, value: Floats, messages: Messages) -> Floats | None:
+        counts = self._counts(value, messages)
+        closed = messages.keys() <= {LOG, MEAN} and counts.min(initial=0) >= 0
+        return _ratio(counts, counts.sum(axis=-1, keepdims=True), value) if closed else None
+
+    def chart(self, value: Floats, messages: Messages) -> Chart:
+        scale = _deviation(self._counts(value, messages).sum(axis=-1, keepdims=True)) * (value > 0)
+
+        def at(z: Any) -> Any:
+            squares = (np.sqrt(value) + scale * z) ** 2
+            return squares / squares.sum(axis=-1, keepdims=True)
+
+        return at
+
+
+class Definite(Real):
+    """Covariance and precision matrices along the last two axes. Their rank stays as it is."""
+
+    def step(self, value: Floats, messages: Messages) -> Floats | None:
+        if messages.keys() not in ({LOG_DET, INVERSE}, {LOG_DET, MEAN}):
+            return None
+        count = messages[LOG_DET].slope[..., None, None]
+        if INVERSE in messages:
+            squares = -messages[INVERSE].slope
+            return _ratio((squares + squares.mT) / 2, -count, value)
+        squares = -messages[MEAN].slope
+        return np.linalg.inv(_ratio((squares + squares.mT) / 2, count, np.linalg.inv(value)))
+
+    def chart(self, value: Floats, messages: Messages) -> Chart:
+        root, scale = normal.root(value), np.asarray(_deviation(np.abs(_slope(messages, LOG_DET))))[..., None, None]
+
+        def at(z: Any) -> Any:
+            factor = root + root @ (scale * z)
+            return factor @ factor.swapaxes(-1, -2)
+
+        return at
+
+    def _unbounded(self, value: Floats, messages: Messages) -> Any:
+        try:
+            step = self.step(value, messages)
+        except np.linalg.LinAlgError:
+            return np.ones(value.shape[:-2], bool)
+        if step is None or not np.isfinite(step).all():
+            return np.zeros(value.shape[:-2], bool)
+        return np.abs(np.linalg.slogdet(step)[1] - np.linalg.slogdet(value)[1]) > 1
+
+    def has_collapsed(self, value: Floats, messages: Messages) -> bool:
+        return bool(self._unbounded(value, messages).any())
+
+    def remarks(self, value: Floats, messages: Messages) -> Iterator[str]:
+        if self.has_collapsed(value, messages):
+            yield _collapse(element(self.name, first(self._unbounded(value, messages))))
+
+
+def _collapse(name: str) -> str:
+    return f"{name} is collapsing onto a few observations, where the evidence has no maximum; give it a prior."
+
+
+def _slope(messages: Messages, statistic: Statistic) -> Any:
+    return messages[statistic].slope if statistic in messages else 0.0
+
+
+def _ratio(top: Any, bottom: Any, otherwise: Any) -> Floats:
+    return np.where(bottom <= FEW * FEW, otherwise, np.divide(top, bottom))
+
+
+def _deviation(count: Any) -> Any:
+    """Of the square root of a share that was estimated from this many cases."""
+    return 0.5 / np.sqrt(np.fmax(count, 1))

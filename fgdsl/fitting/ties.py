@@ -1,0 +1,118 @@
+"""Normal factors that tie a Gaussian region to other beliefs, by variational messages.
+
+A tie's mean is affine in real unknowns, for each state of its discrete ones. Its `summary` holds what the data and the
+weights of those states say, from which `message` makes a factor for the region.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fgdsl.arrays import Floats, Shape, contracted
+from fgdsl.errors import DataError
+from fgdsl.regions import gaussian
+from fgdsl.regions.gaussian.independent import ldl
+from fgdsl.regions.gaussian.linear import Linear, as_linear
+from fgdsl.rules import normal, plates
+from fgdsl.rules.distributions import Normal
+from fgdsl.rules.messages import Marginal
+from fgdsl.rules.normal import Noise
+from fgdsl.tracing import INVERSE, RECIPROCAL, plain, statistic
+
+Summary = tuple[Floats, Floats]  # weights, and weighted values
+
+UNIT_NOISE = normal.variance(1.0)
+_NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(12)
+_WEIGHTS /= _WEIGHTS.sum()
+
+
+class Message:
+    """exp(−(u − centre)ᵀ precision (u − centre) / 2), for scalars or, if `full`, for vectors."""
+
+    def __init__(self, u: Linear, centre: Floats, precision: Floats, full: bool) -> None:
+        self.centre, self.precision, self.full = centre, precision, full
+        unit, scalars = ldl(precision) if full else (None, precision)
+        self.potential = gaussian.potential(u - centre if unit is None else np.vecmat(u - centre, unit), scalars, 0.0)
+
+    def log_weight(self, belief: Marginal) -> float:
+        """Its expected log."""
+        error = belief.mean - self.centre
+        squares = error[..., None] * error[..., None, :] + belief.cov() if self.full else error**2 + belief.var
+        return -0.5 * float(np.sum(self.precision * squares))
+
+
+class Tie:
+    """`axes` of the mean are a value's own. With `full`, a matrix ties the entries of the last."""
+
+    def __init__(self, mean: Any, axes: int = 0, full: bool = False) -> None:
+        mean = as_linear(mean)
+        self.shape, self.axes, self.full = mean.shape, axes, full
+        self.offset, self.unknown = mean.offset, mean.without_offset().compact(int(full))
+        self.query = gaussian.query(self.unknown, vector=full)
+
+    def weighted(self, value: Any, weights: Any) -> Summary:
+        """The weight of each entry, and its value less the offset. A missing value has no weight."""
+        target, missing = value - self.offset, np.isnan(value)
+        weights = np.asarray(weights)[(..., *[None] * self.axes)]
+        if missing.any():
+            weights = weights * ~(missing.any(axis=-1, keepdims=True) if self.full else missing)
+            target = np.where(missing, 0.0, target)
+        return weights, target
+
+    def summary(self, value: Any, noise: Noise, weights: Any = 1.0) -> Summary:
+        """Summed over the axes along which neither the unknowns nor the noise vary."""
+        weights, target = self.weighted(value, weights)
+        shape = np.broadcast_shapes(self.unknown.shape, noise.spread.shape[: -1 if self.full else None])
+        full = np.broadcast_shapes(self.shape, shape, weights.shape, target.shape)
+        counts = contracted(weights, np.ones(()), full, shape)
+        return counts[..., :1] if self.full else counts, contracted(weights, target, full, shape)
+
+    def message(self, summary: Summary, noise: Noise) -> Message:
+        counts, totals = summary
+        counts = np.maximum(counts, 0)
+        centre = np.divide(totals, counts, out=np.zeros(totals.shape), where=counts > 1e-300)
+        return Message(self.unknown, centre, precision_of(noise) * (counts[..., None] if self.full else counts), self.full)
+
+    def mean(self, belief: Marginal) -> Marginal:
+        return belief._replace(mean=belief.mean + self.offset)
+
+    def log_density(self, value: Any, noise: Noise, belief: Marginal) -> Any:
+        """Expected under the belief in its `query`."""
+        doubt = belief.cov() if self.full else belief.var
+        value = np.asarray(value - self.offset)
+        shape = np.broadcast_shapes(self.shape[len(self.shape) - self.axes :], value.shape)
+        return normal.log_density(np.broadcast_to(value, shape), belief.mean, noise, self.axes, doubt)
+
+
+def precision_of(noise: Noise) -> Floats:
+    try:
+        precision = plain(statistic(noise.spread, INVERSE if noise.full else RECIPROCAL))
+    except np.linalg.LinAlgError:
+        precision = np.inf
+    if not np.isfinite(precision).all():
+        raise DataError("a variance must be positive where the mean depends on several kinds of unknown")
+    return np.asarray(precision)
+
+
+def predictive(mean: Marginal, noise: Noise, axes: int) -> Normal:
+    """The Normal with the moments of the mean plus the expected noise."""
+    spread = plain(noise.spread)
+    return Normal(mean.mean, Noise(spread + (mean.cov() if noise.full else mean.var), noise.full), axes)
+
+
+def matched(
+    mean: Marginal, shape: Shape, log_factor: Callable[..., Any], *parameters: Any
+) -> tuple[Floats, Floats, Floats]:
+    """A smooth factor of a tie's mean: its expected log, and the value and precision of the Normal that acts like it."""
+    centre = plates.rows(mean.mean, shape)
+    deviation = np.sqrt(np.maximum(plates.rows(mean.var, shape), 1e-8))
+    logs = log_factor(centre + deviation * _NODES[:, None], *parameters) + np.zeros((len(_NODES), 1))
+    if not np.isfinite(logs).all():
+        raise DataError("a factor of a product or a choice of real unknowns must be positive everywhere")
+    expected, slope, bend = np.stack([_WEIGHTS, _WEIGHTS * _NODES, _WEIGHTS * (_NODES**2 - 1)]) @ logs
+    precision = np.maximum(-bend, np.maximum(slope**2 * (bend > 0), 1e-9)) / deviation**2
+    value = centre + slope / deviation / precision
+    return expected.reshape(shape), value.reshape(shape), precision.reshape(shape)
