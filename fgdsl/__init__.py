@@ -12,6 +12,7 @@ from fgdsl.errors import ConvergenceWarning, DataError, Error, InferenceError, M
 
 if TYPE_CHECKING:
     from fgdsl.files.alist import read_alist
+    from fgdsl.message_types import Grid
     from fgdsl.model import Model, load, parse
     from fgdsl.program import Program
     from fgdsl.runtime.results import Mode, Posterior
@@ -20,6 +21,7 @@ __all__ = [
     "ConvergenceWarning",
     "DataError",
     "Error",
+    "Grid",
     "InferenceError",
     "Mode",
     "Model",
@@ -33,6 +35,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "Grid": "message_types",
     "Mode": "runtime.results",
     "Model": "model",
     "Posterior": "runtime.results",

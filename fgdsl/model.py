@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from fgdsl.compiler.driver import compile_model
 from fgdsl.compiler.schedule.context import Request
@@ -15,16 +17,18 @@ from fgdsl.compiler.semantics.names import Names, resolve
 from fgdsl.compiler.semantics.signature import Signature, signature_of
 from fgdsl.compiler.syntax import networks, parser
 from fgdsl.compiler.syntax.tree import Statement
-from fgdsl.errors import ModelError
+from fgdsl.errors import ModelError, OptionError
 from fgdsl.files import bif, uai
 from fgdsl.files.networks import Network
 from fgdsl.files.text import PathLike, read_text
+from fgdsl.message_types import Grid
 from fgdsl.program import Program
 from fgdsl.runtime.columns import Data
 from fgdsl.runtime.options import Options
 from fgdsl.runtime.results import Mode, Posterior
 
 CACHED_PROGRAMS = 64
+_SHAPING = ("query", "factorize", "learn", "messages")  # the options on which the source depends
 
 Selection = str | Iterable[str] | None
 
@@ -34,10 +38,14 @@ class Model:
 
     query           the variables to return; by default all that are not wholly observed
     factorize       variables whose elements are treated as independent, in place of a joint treatment
+    learn           inputs to fit by maximum evidence, from their values in the data
+    messages        a message type for some variables, such as {"tau": fgdsl.Grid()}
     tol             the error at which a loop stops, in posterior standard deviations (1e-6)
-    max_iterations  the most sweeps of a loop (200)
+    max_iterations  the most sweeps of a loop (200), or of a fit (2000)
     damping         the share of an old message that is kept; by default it adapts
     ep              "auto", "robust" or "plain": how far EP sites may widen a belief
+    rng             the seed of a fit's starts (0)
+    progress        whether to count sweeps on the screen; by default on long runs in a terminal or notebook
     """
 
     def __init__(self, statements: Sequence[Statement]) -> None:
@@ -46,23 +54,17 @@ class Model:
             check_definitions(self._names, None)
         self._program: Callable[..., Program] = lru_cache(CACHED_PROGRAMS)(self._compile)
 
-    def infer(
-        self, data: Any = None, *, query: Selection = None, factorize: Selection = None, **options: Any
-    ) -> Posterior:
+    def infer(self, data: Any = None, **options: Any) -> Posterior:
         """The posterior of each variable, and the evidence."""
-        return self._run("infer", data, query, factorize, options)
+        return self._run("infer", data, options)
 
-    def filter(
-        self, data: Any = None, *, query: Selection = None, factorize: Selection = None, **options: Any
-    ) -> Posterior:
+    def filter(self, data: Any = None, **options: Any) -> Posterior:
         """A chain's states, each given only the observations up to its own step."""
-        return self._run("filter", data, query, factorize, options)
+        return self._run("filter", data, options)
 
-    def most_probable(
-        self, data: Any = None, *, query: Selection = None, factorize: Selection = None, **options: Any
-    ) -> Mode:
+    def most_probable(self, data: Any = None, **options: Any) -> Mode:
         """The jointly most probable values."""
-        return self._run("most_probable", data, query, factorize, options)
+        return self._run("most_probable", data, options)
 
     def compile(
         self,
@@ -71,20 +73,31 @@ class Model:
         task: str = "infer",
         query: Selection = None,
         factorize: Selection = None,
+        learn: Selection = None,
+        messages: Mapping[str, Grid] | None = None,
         **options: Any,
     ) -> Program:
         """The program of `infer`, `filter` or `most_probable` for data of this kind. Options become its defaults."""
         data, settings = Data.of(data), Options().but(options)
+        if isinstance(settings.rng, np.random.Generator):
+            raise OptionError("a program keeps its options as text, so compile takes a seed as rng")
         defaults = tuple((name, _plain(getattr(settings, name))) for name in sorted(options))
-        names = self._names_for(data)
-        request = Request(task, None if query is None else _names(query), _names(factorize))
+        names, wanted = self._names_for(data), None if query is None else _names(query)
+        request = Request(task, wanted, _names(factorize), _names(learn), _gridded(messages))
         program = self._program(names, signature_of(names, data), request, defaults)
         program.interface.ignored(data)
         return program
 
-    def _run(self, task: str, data: Any, query: Selection, factorize: Selection, options: dict[str, Any]) -> Any:
+    def _run(self, task: str, data: Any, options: dict[str, Any]) -> Any:
         data = Data.of(data)
-        return self.compile(data, task=task, query=query, factorize=factorize).run(data, **options)
+        if task != "infer" and options.get("learn"):
+            fitted = self.infer(data, **(options | {"query": ()}))
+            result = self._run(task, data.including(fitted.params), options | {"learn": None})
+            result.params, result.history, result.remarks = fitted.params, fitted.history, fitted.remarks
+            result.converged &= fitted.converged
+            return result
+        shaping = {name: options.pop(name) for name in _SHAPING if name in options}
+        return self.compile(data, task=task, **shaping).run(data, **options)
 
     def _names_for(self, data: Data) -> Names:
         return self._names
@@ -126,7 +139,14 @@ def load(path: PathLike) -> Model:
 
 
 def _names(selection: Selection) -> tuple[str, ...]:
-    return (selection,) if isinstance(selection, str) else tuple(map(str, () if selection is None else selection))
+    names = [selection] if isinstance(selection, str) else () if selection is None else selection
+    return tuple(dict.fromkeys(map(str, names)))
+
+
+def _gridded(messages: Mapping[str, Grid] | None) -> tuple[tuple[str, int], ...]:
+    if not isinstance(messages or {}, Mapping) or not all(isinstance(kind, Grid) for kind in (messages or {}).values()):
+        raise OptionError('messages takes a message type for each name, as in {"tau": fgdsl.Grid()}')
+    return tuple((name, kind.points) for name, kind in (messages or {}).items())
 
 
 def _plain(value: Any) -> Any:

@@ -123,7 +123,7 @@ def backward(seeds: Iterable[tuple[Any, Any]]) -> dict[int, Flow]:
 
     for array, flow in seeds:
         if isinstance(array, Traced):
-            arrive(array, flow if isinstance(flow, Flow) else Flow(flow))
+            arrive(array, flow if isinstance(flow, Flow) else Flow(np.broadcast_arrays(flow, array.value)[0]))
     while waiting:
         array = waiting.pop(max(waiting))
         for source, back in array.inputs:

@@ -8,7 +8,7 @@ from itertools import groupby
 from fgdsl.compiler.schedule.context import Context
 from fgdsl.compiler.schedule.library import LIBRARY
 from fgdsl.compiler.schedule.printer import quoted, tupled
-from fgdsl.compiler.schedule.steps import RUN_TIME, Loop, Schedule, Step, identifiers
+from fgdsl.compiler.schedule.steps import RUN_TIME, Block, Schedule, Step, identifiers
 from fgdsl.compiler.semantics.expressions import Dim
 from fgdsl.compiler.semantics.model import Input, Variable
 
@@ -18,7 +18,9 @@ _INDENT = "    "
 def generate(context: Context, schedule: Schedule, open_names: Sequence[str], options: Mapping[str, object]) -> str:
     """`open_names` could have been in the data, and are not. `options` become the module's defaults."""
     model = context.model
-    conditioned = any(v.observed for v in model.variables.values()) or any(r.target is None for r in model.relations)
+    conditioned = any(name in model.variables for name in context.arguments) or any(
+        r.target is None for r in model.relations
+    )
     interface = [
         "fields=[",
         *(f"{_INDENT}{field}," for field in _fields(context)),
@@ -36,7 +38,7 @@ def generate(context: Context, schedule: Schedule, open_names: Sequence[str], op
         "@interface(",
         *(_INDENT + line for line in interface),
         ")",
-        f"def infer({', '.join([*context.data.values(), *RUN_TIME])}):",
+        f"def infer({', '.join([*context.arguments.values(), *RUN_TIME])}):",
         *(_INDENT + line if line else "" for line in body),
     ]
     used = set().union(*(identifiers(line) for line in lines if not line.lstrip().startswith("#")))
@@ -49,16 +51,16 @@ def generate(context: Context, schedule: Schedule, open_names: Sequence[str], op
     return "\n".join([*head, *lines, ""])
 
 
-def _block(items: Sequence[Step | Loop]) -> Iterator[str]:
+def _block(items: Sequence[Step | Block]) -> Iterator[str]:
     """Each group of steps stands under the statement that it comes from."""
     title = None
     for item in items:
-        step = item.head if isinstance(item, Loop) else item
+        step = item.head if isinstance(item, Block) else item
         if step.title != title:
             yield "# " + "".join(c if c.isprintable() else "?" for c in step.title[:200])
-        title = None if isinstance(item, Loop) else step.title
-        yield str(step)
-        if isinstance(item, Loop):
+        title = None if isinstance(item, Block) else step.title
+        yield from str(step).split("\n")
+        if isinstance(item, Block):
             yield from (_INDENT + line for line in _block(item.body))
 
 
@@ -82,7 +84,7 @@ def _axis(dim: Dim) -> str:
 def _fields(context: Context) -> Iterator[str]:
     """In the order of the function's arguments."""
     model = context.model
-    for name in context.data:
+    for name in context.arguments:
         source = model.inputs.get(name) or model.variables[name]
         kind, keywords = _input(source) if isinstance(source, Input) else _observed(source)
         axes = [tupled([quoted(dim.root.name) for dim in source.dims])] * bool(source.dims)

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import networkx as nx
 
 from fgdsl.compiler.codegen import generate
-from fgdsl.compiler.graph.classify import classify
 from fgdsl.compiler.graph.forney import build_graph
-from fgdsl.compiler.graph.unknowns import find_unknowns
+from fgdsl.compiler.graph.treatment import treat
 from fgdsl.compiler.schedule.context import Context, Request
 from fgdsl.compiler.schedule.guards import guard_definitions
 from fgdsl.compiler.schedule.scheduler import schedule
 from fgdsl.compiler.schedule.steps import Schedule
 from fgdsl.compiler.semantics.coverage import check_definitions, is_trimmed
+from fgdsl.compiler.semantics.learned import kinds_of_learned
 from fgdsl.compiler.semantics.model import TypedModel
 from fgdsl.compiler.semantics.names import Names
 from fgdsl.compiler.semantics.signature import Signature
@@ -35,11 +35,13 @@ class Compiled:
 
 def compile_model(names: Names, signature: Signature, request: Request, options: Mapping[str, object]) -> Compiled:
     unsettled = check_definitions(names, signature)
-    model = type_model(names, signature)
-    unknowns = find_unknowns(model, _query(model, request), maximise=request.task == "most_probable")
-    graph = build_graph(classify(unknowns), unknowns)
+    model = type_model(names, signature, request.learn)
+    learned, query = kinds_of_learned(model, request.learn), _query(model, request)
+    unknowns, nodes = treat(model, query, request.task == "most_probable", dict(request.grid), request.factorize)
+    graph = build_graph(nodes, unknowns)
 
-    context, trimmed = Context(model, unknowns, request), _trimmed(names, model)
+    context = Context(replace(model, variables=unknowns.variables), unknowns, request, learned)
+    trimmed = _trimmed(names, context.model)
     for group in unsettled:
         guard_definitions(context, group, trimmed)
     steps = schedule(context, graph, trimmed)
@@ -51,6 +53,7 @@ def compile_model(names: Names, signature: Signature, request: Request, options:
 
 def _query(model: TypedModel, request: Request) -> list[str]:
     _require_variables(request.factorize, model, "factorize")
+    _require_variables(dict(request.grid), model, "messages")
     if request.query is not None:
         _require_variables(request.query, model, "query")
         return list(dict.fromkeys(request.query))

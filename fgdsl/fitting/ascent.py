@@ -48,7 +48,7 @@ def step(sweep: Sweep) -> Sweep:
 
 def em(sweep: Sweep) -> Iterator[Sweep]:
     """Update the inputs too. It ends at a step that loses, as one that is only nearly in closed form may."""
-    while sweep.state.messages or sweep.em_values():
+    while sweep.problem.is_variational or sweep.em_values():
         new: Sweep | None = sweep
         for group in range(_groups(sweep.problem)):
             new = new and sweep.problem.attempt(_next(new, group, learn=group == 0))
@@ -87,7 +87,7 @@ def accelerated(sweep: Sweep) -> Iterator[tuple[Sweep, bool]]:
 
 def settled(sweep: Sweep) -> Sweep:
     """The sweep once its beliefs have stopped changing."""
-    if not sweep.updated(0).messages:
+    if not sweep.problem.is_variational:
         return sweep
     for _, (new, is_plain) in zip(range(sweep.problem.options.max_fit_iterations), accelerated(sweep), strict=False):
         gain, sweep = new.objective - sweep.objective, new

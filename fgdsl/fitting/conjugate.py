@@ -132,7 +132,9 @@ class Positive(Belief):
         self.weights = np.exp(log_weights - self.log_normaliser)
 
     def _powers(self, logs: Floats, derivative: int) -> Any:
-        return sum(power**derivative * scale * np.exp(np.minimum(power * logs, 600)) for power, scale in self.scales.items())
+        return sum(
+            power**derivative * scale * np.exp(np.minimum(power * logs, 600)) for power, scale in self.scales.items()
+        )
 
     def _average(self, values: Floats) -> Floats:
         return np.sum(self.weights * values, axis=0, where=self.weights > 0)

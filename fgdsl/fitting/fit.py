@@ -11,15 +11,13 @@ import numpy as np
 
 from fgdsl.errors import Error
 from fgdsl.fitting import ascent, optimiser, points
-from fgdsl.fitting.grid import Axis, Integral
+from fgdsl.fitting.grid import Integral, Scalar
 from fgdsl.fitting.optimiser import Trial
 from fgdsl.fitting.progress import Progress
 from fgdsl.fitting.starts import Start
 from fgdsl.fitting.sweep import Prior, Problem, State, Sweep
 from fgdsl.runtime.options import Options
 from fgdsl.runtime.results import Discrete, Posterior
-
-__all__ = ["Axis", "Prior", "fit"]
 
 STARTS, FEW_STARTS, MANY_ROWS = 8, 2, 10_000
 TRIAL_ITERATIONS = 20  # after which starts are compared
@@ -32,17 +30,20 @@ def fit(
     options: Options,
     learned: Sequence[points.Real] = (),
     priors: Sequence[Prior] = (),
-    grid: Sequence[Axis] = (),
+    grid: Sequence[Scalar] = (),
     gates: Sequence[str] = (),
+    variational: bool = False,
 ) -> Posterior:
     """`gates` names the discrete variables whose states choose among parameters."""
-    problem = Problem(given, options, learned, priors, [axis.name for axis in grid])
+    problem = Problem(given, options, learned, priors, [axis.name for axis in grid], variational)
     with closing(Progress(options.progress)) as progress:
         posterior = _Fit(problem, grid, progress).posterior()
     for name in gates:
         if isinstance(belief := posterior.get(name), Discrete) and belief.probs.size > len(belief.states) ** 2:
             counts = belief.probs.reshape(-1, len(belief.states)).sum(axis=0)
-            posterior.remarks += [f"State {belief.states[k]} of {name} is unused." for k in np.flatnonzero(counts < 0.5)]
+            posterior.remarks += [
+                f"State {belief.states[k]} of {name} is unused." for k in np.flatnonzero(counts < 0.5)
+            ]
     return posterior
 
 
@@ -51,7 +52,7 @@ class _Climb:
 
     def __init__(self, sweep: Sweep, progress: Progress) -> None:
         self.sweep, self.history, self.converged, self._progress = sweep, [sweep.objective], False, progress
-        if sweep.problem.learned:
+        if sweep.problem.learned or not sweep.problem.is_variational:
             self._steps: Iterator[tuple[Sweep, bool]] = ((new, True) for new in ascent.em(sweep))
         else:
             self._steps = ascent.accelerated(sweep)
@@ -70,13 +71,15 @@ class _Climb:
         return self
 
     def merit(self) -> tuple[bool, float]:
-        sweep = self.sweep
-        values = ((point, np.asarray(sweep.state.values[point.name])) for point in sweep.problem.learned)
-        return self.converged or not any(p.has_collapsed(v, sweep.messages(p)) for p, v in values), sweep.objective
+        return not _has_collapsed(self.sweep.problem, self.sweep), self.sweep.objective
+
+
+def _has_collapsed(problem: Problem, trial: Trial) -> bool:
+    return any(p.has_collapsed(np.asarray(trial.state.values[p.name]), trial.messages(p)) for p in problem.learned)
 
 
 class _Fit:
-    def __init__(self, problem: Problem, grid: Sequence[Axis], progress: Progress) -> None:
+    def __init__(self, problem: Problem, grid: Sequence[Scalar], progress: Progress) -> None:
         self.problem, self.options, self.grid, self.progress = problem, problem.options, grid, progress
 
     def posterior(self) -> Posterior:
@@ -91,7 +94,8 @@ class _Fit:
             climb.advance(self.options.max_fit_iterations, self._em_is_slow)
             trial, history, converged = climb.sweep, climb.history, climb.converged
         if problem.learned:
-            trial, converged = self._optimised(trial, history)
+            trial, converged = self._optimised(ascent.settled(trial) if isinstance(trial, Sweep) else trial, history)
+            converged &= not _has_collapsed(problem, trial)
         posterior = trial.posterior()
         posterior.history, posterior.converged = history, posterior.converged and converged
         posterior.iterations = len(history) - 1 or posterior.iterations
@@ -125,7 +129,9 @@ class _Fit:
             best.advance(TRIAL_ITERATIONS * (3 if trusted else not own.is_symmetric))
         for number in range(1, others + 1):
             with suppress(Error, np.linalg.LinAlgError):
-                rival = _Climb(ascent.begin(problem, state, Start(number, rng)), self.progress).advance(TRIAL_ITERATIONS)
+                rival = _Climb(ascent.begin(problem, state, Start(number, rng)), self.progress).advance(
+                    TRIAL_ITERATIONS
+                )
                 sound, objective = rival.merit()
                 if (sound, objective - MARGIN) > best.merit():
                     best = rival
@@ -141,7 +147,7 @@ class _Fit:
     def _settled(self, state: State) -> Sweep | None:
         with suppress(Error, np.linalg.LinAlgError):
             sweep = self.problem.attempt(state)
-            return sweep and (ascent.settled(sweep) if state.messages else sweep)
+            return sweep and ascent.settled(sweep)
         return None
 
     def _evaluate(self, state: State) -> Trial | None:
@@ -159,8 +165,6 @@ class _Fit:
         problem, options = self.problem, self.options
         least = options.tol and options.tol / 1000 + ascent.ROUNDING * abs(trial.objective)
         while (left := options.max_fit_iterations + 1 - len(history)) > 0:
-            if any(p.has_collapsed(np.asarray(trial.state.values[p.name]), trial.messages(p)) for p in problem.learned if trial.objective > history[0]) and self._is_stuck(trial):
-                return trial, False
             search, before = optimiser.Search(problem, self._evaluate, trial), trial.objective
             search.run(min(left, 100), least, report)
             trial = search.best
@@ -173,7 +177,3 @@ class _Fit:
             if settled and options.tol and trial is search.best:
                 return trial, True
         return trial, False
-
-    def _is_stuck(self, trial: Trial) -> bool:
-        """Whether EM's next step would end in a singular model."""
-        return isinstance(trial, Sweep) and next(ascent.em(trial), None) is None

@@ -61,7 +61,10 @@ class Factor:
         spread, length = self.noise.spread, self.error.shape[-1]
         covariance, seen = plain(spread), np.broadcast_to(self.seen, self.error.shape)
         scales = np.sqrt(covariance.diagonal(0, -2, -1))
-        if not scales.all() or np.linalg.cond(covariance / scales[..., None] / scales[..., None, :]).max() > ILL_CONDITIONED:
+        if (
+            not scales.all()
+            or np.linalg.cond(covariance / scales[..., None] / scales[..., None, :]).max() > ILL_CONDITIONED
+        ):
             arrays = spread, self.error.offset, *(term.coefficients for term in self.traced)
             return [(array, Flow(np.full(array.shape, np.nan))) for array in arrays]
         precision, squares = np.linalg.inv(covariance), _second_moments(belief)[..., :length, :length]

@@ -29,7 +29,7 @@ HALVINGS, MOST_NODES = 3, 5000
 _SCAN = np.array([-14, -10, -7, -5, -3.5, -2, -1, 0, 1, 2, 3.5, 5, 7, 10, 14])
 
 
-class Axis(NamedTuple):
+class Scalar(NamedTuple):
     name: str
     values: str = "real"  # or "positive", or "probability"
     fewest: int = 0  # nodes along it
@@ -38,7 +38,9 @@ class Axis(NamedTuple):
         return {"real": np.positive, "positive": np.exp, "probability": special.expit}[self.values](free)
 
     def log_slope(self, free: float) -> float:
-        return {"real": 0.0, "positive": free, "probability": -abs(free) - 2 * np.log1p(np.exp(-abs(free)))}[self.values]
+        return {"real": 0.0, "positive": free, "probability": -abs(free) - 2 * np.log1p(np.exp(-abs(free)))}[
+            self.values
+        ]
 
 
 class _Node(NamedTuple):
@@ -50,7 +52,9 @@ class _Node(NamedTuple):
 class Integral:
     """`solve` gives the sweep for a state, or None where the model has no weight."""
 
-    def __init__(self, axes: Sequence[Axis], solve: Callable[[State], Sweep | None], state: State, tick: Callable[[], None]) -> None:
+    def __init__(
+        self, axes: Sequence[Scalar], solve: Callable[[State], Sweep | None], state: State, tick: Callable[[], None]
+    ) -> None:
         self.axes, self._solve, self.state, self._tick = axes, solve, state, tick
         self.flows: dict[int, Flow] = {}
         self._centre, self._root = self._mode()
@@ -75,7 +79,9 @@ class Integral:
         if sweep is None:
             return _Node(-np.inf, free, None)
         self.state = sweep.state
-        return _Node(sweep.objective + sum(axis.log_slope(s) for axis, s in zip(self.axes, free, strict=True)), free, sweep)
+        return _Node(
+            sweep.objective + sum(axis.log_slope(s) for axis, s in zip(self.axes, free, strict=True)), free, sweep
+        )
 
     def _mode(self) -> tuple[Floats, Floats]:
         """The mode, and a root of the inverse curvature there."""
@@ -87,7 +93,9 @@ class Integral:
             scan = np.sinh(_SCAN / 1.5) / 4 if axis.values == "real" else _SCAN
             best = max([best, *(self._at(best.free + s * unit) for s in scan if s)], key=lambda node: node.log_weight)
         if best.sweep is None:
-            raise InferenceError(f"no value of {' and '.join(axis.name for axis in self.axes)} gives the data any weight")
+            raise InferenceError(
+                f"no value of {' and '.join(axis.name for axis in self.axes)} gives the data any weight"
+            )
         simplex = best.free + np.vstack([0 * units[0], units * (0.5 + 0.1 * np.abs(best.free))])
         options = {"initial_simplex": simplex, "fatol": 0.02, "xatol": 0.2}
         with np.errstate(invalid="ignore"):
@@ -115,7 +123,10 @@ class Integral:
     def _grow(self) -> None:
         """Add the neighbours of every node that counts."""
         nodes, moves = self._nodes, [m for m in product((-1, 0, 1), repeat=len(self.axes)) if sum(map(abs, m)) == 1]
-        pending, top = [*nodes] or [(0.0,) * len(self.axes)], max((n.log_weight for n in nodes.values()), default=-np.inf)
+        pending, top = (
+            [*nodes] or [(0.0,) * len(self.axes)],
+            max((n.log_weight for n in nodes.values()), default=-np.inf),
+        )
         for place in pending:
             if place not in nodes:
                 scaled = np.array(place) / STRETCH
@@ -123,7 +134,11 @@ class Integral:
                 nodes[place] = node._replace(log_weight=node.log_weight + np.log(np.cosh(scaled)).sum())
                 top = max(top, nodes[place].log_weight)
             node = nodes[place]
-            moments = sum(2 * max(s - c, 0) for a, s, c in zip(self.axes, node.free, self._centre, strict=True) if a.values == "positive")
+            moments = sum(
+                2 * max(s - c, 0)
+                for a, s, c in zip(self.axes, node.free, self._centre, strict=True)
+                if a.values == "positive"
+            )
             if node.log_weight + moments > top - DEPTH and len(nodes) < MOST_NODES:
                 near = (tuple(p + self._step * m for p, m in zip(place, move, strict=True)) for move in moves)
                 pending += [other for other in near if other not in nodes and other not in pending]
@@ -151,12 +166,14 @@ class Integral:
                 free = np.array([node.free[number] for node in nodes])
                 belief.estimate = belief.estimate._replace(quantile=_quantiles(axis, free, weights))  # type: ignore[call-arg]
         names = " and ".join(axis.name for axis in self.axes)
-        mixed.approximations.append(f"{names} {'is' if len(self.axes) == 1 else 'are'} integrated on a grid of {len(nodes)} points.")
+        mixed.approximations.append(
+            f"{names} {'is' if len(self.axes) == 1 else 'are'} integrated on a grid of {len(nodes)} points."
+        )
         mixed.log_evidence, mixed.converged = self.objective, mixed.converged and self.converged
         return mixed
 
 
-def _quantiles(axis: Axis, free: Floats, weights: Floats) -> Callable[[float], Floats]:
+def _quantiles(axis: Scalar, free: Floats, weights: Floats) -> Callable[[float], Floats]:
     def quantile(share: float) -> Floats:
         from scipy.interpolate import PchipInterpolator
 

@@ -37,7 +37,9 @@ def _real(weights: Floats, parts: Sequence[Real]) -> Real:
         if parts[0].estimate.cov() is None:
             return None
         offsets = [part.mean - mean for part in parts]
-        return _average(weights, (p.estimate.cov() + d[..., None] * d[..., None, :] for p, d in zip(parts, offsets, strict=True)))
+        return _average(
+            weights, (p.estimate.cov() + d[..., None] * d[..., None, :] for p, d in zip(parts, offsets, strict=True))
+        )
 
     def draw(rng: np.random.Generator) -> Floats:
         part = parts[rng.choice(len(parts), p=weights)]

@@ -39,7 +39,9 @@ class Search:
     def __init__(self, problem: Problem, evaluate: Evaluate, origin: Trial) -> None:
         self.problem, self.evaluate, self.origin, self.best = problem, evaluate, origin, origin
         values = [np.asarray(origin.state.values[point.name]) for point in problem.learned]
-        self.charts = [point.chart(value, origin.messages(point)) for point, value in zip(problem.learned, values, strict=True)]
+        self.charts = [
+            point.chart(value, origin.messages(point)) for point, value in zip(problem.learned, values, strict=True)
+        ]
         self.shapes, self.ends = [value.shape for value in values], np.cumsum([value.size for value in values])
         self.slope = np.inf  # the size of the gradient at `best`
 
@@ -55,21 +57,31 @@ class Search:
 
         last = self.origin.objective
         options = {"maxiter": iterations, "maxcor": 40, "ftol": 0, "gtol": 1e-9, "maxls": 12}
-        minimize(self._loss, np.zeros(self.ends[-1]), jac=True, method="L-BFGS-B", callback=after_iteration, options=options)
+        minimize(
+            self._loss, np.zeros(self.ends[-1]), jac=True, method="L-BFGS-B", callback=after_iteration, options=options
+        )
 
     def _trial(self, z: Floats) -> tuple[Trial | None, list[Traced]]:
-        free = [Traced(part.reshape(shape)) for part, shape in zip(np.split(z, self.ends[:-1]), self.shapes, strict=True)]
-        values = {point.name: chart(own) for point, chart, own in zip(self.problem.learned, self.charts, free, strict=True)}
+        free = [
+            Traced(part.reshape(shape)) for part, shape in zip(np.split(z, self.ends[:-1]), self.shapes, strict=True)
+        ]
+        values = {
+            point.name: chart(own) for point, chart, own in zip(self.problem.learned, self.charts, free, strict=True)
+        }
         return self.evaluate(self.best.state._replace(values={**self.best.state.values, **values})), free
 
     def _loss(self, z: Floats) -> tuple[float, Floats]:
         trial, free = self._trial(z.copy())
         if trial is None:  # invalid values count as a loss that makes the line search retreat
             return abs(self.best.objective - self.origin.objective) + 100 * (1 + z @ z), np.zeros_like(z)
-        gradient = np.concatenate([
-            trial.flows[own.time].slope.ravel() if own.time in trial.flows and not point.differenced else np.full(own.size, np.nan)
-            for point, own in zip(self.problem.learned, free, strict=True)
-        ])
+        gradient = np.concatenate(
+            [
+                trial.flows[own.time].slope.ravel()
+                if own.time in trial.flows and not point.differenced
+                else np.full(own.size, np.nan)
+                for point, own in zip(self.problem.learned, free, strict=True)
+            ]
+        )
         for place in np.flatnonzero(~np.isfinite(gradient)):
             gradient[place] = self._difference(z, place, trial.objective)
         if trial.objective >= self.best.objective:

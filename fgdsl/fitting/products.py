@@ -34,7 +34,9 @@ class Bilinear(NDArrayOperatorsMixin):
 
     def broadcast(self, shape: Shape) -> Bilinear:
         linear = self.linear.broadcast(shape)
-        return Bilinear(linear, tuple((u.broadcast((*linear.shape, 1)), v.broadcast((*linear.shape, 1))) for u, v in self.pairs))
+        return Bilinear(
+            linear, tuple((u.broadcast((*linear.shape, 1)), v.broadcast((*linear.shape, 1))) for u, v in self.pairs)
+        )
 
     def __getitem__(self, key: Any) -> Bilinear:
         inner = (*(key if isinstance(key, tuple) else (key,)), slice(None))
@@ -42,7 +44,9 @@ class Bilinear(NDArrayOperatorsMixin):
 
     def swapaxes(self, one: int, other: int) -> Bilinear:
         axes = one % len(self.shape), other % len(self.shape)
-        return Bilinear(self.linear.swapaxes(*axes), tuple((u.swapaxes(*axes), v.swapaxes(*axes)) for u, v in self.pairs))
+        return Bilinear(
+            self.linear.swapaxes(*axes), tuple((u.swapaxes(*axes), v.swapaxes(*axes)) for u, v in self.pairs)
+        )
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         left, right = inputs[0], inputs[-1]
@@ -76,7 +80,9 @@ class Bilinear(NDArrayOperatorsMixin):
         def merged(side: Linear) -> Linear:
             return side[(..., *np.indices(side.shape[-2:]).reshape(2, -1))]
 
-        return Bilinear(np.vecdot(self.linear, np.ones(self.shape[-1])), tuple((merged(u), merged(v)) for u, v in self.pairs))
+        return Bilinear(
+            np.vecdot(self.linear, np.ones(self.shape[-1])), tuple((merged(u), merged(v)) for u, v in self.pairs)
+        )
 
 
 class Product(Tie):
@@ -90,7 +96,10 @@ class Product(Tie):
             terms = tuple(term for term in mean.linear.terms if (term.variable.name in second) == number)
             own = Linear(mean.shape, terms, self.offset).without_offset()[..., None]
             pairs += [[own, as_linear(np.ones(1))][:: -1 if number else 1]] * bool(terms)
-        self.sides = [plates.join(*(pair[n].compact(1) for pair in pairs)).broadcast((1,) * (len(self.shape) + 1)) for n in range(2)]
+        self.sides = [
+            plates.join(*(pair[n].compact(1) for pair in pairs)).broadcast((1,) * (len(self.shape) + 1))
+            for n in range(2)
+        ]
         self.queries = [gaussian.query(side, vector=True) for side in self.sides]
 
     def guess(self, values: Any) -> Moments:
@@ -119,7 +128,9 @@ class Product(Tie):
         squares = [side.mean[..., None] * side.mean[..., None, :] for side in (first, second)]
         full = np.broadcast_shapes(squares[0].shape, squares[1].shape)
         shape = (*full[:-2], 1, 1)
-        var = contracted(first.cov(), second.cov() + squares[1], full, shape) + contracted(squares[0], second.cov(), full, shape)
+        var = contracted(first.cov(), second.cov() + squares[1], full, shape) + contracted(
+            squares[0], second.cov(), full, shape
+        )
         mean = contracted(first.mean, second.mean, full[:-1], shape[:-1])
         return Marginal(mean[..., 0], var[..., 0, 0], lambda: None)  # type: ignore[arg-type, return-value]
 

@@ -41,7 +41,9 @@ class Start:
             self.is_symmetric |= len(np.unique(sample.astype(np.float32), axis=0)) < states
             return log_weights
         if key not in self._guesses:
-            guess = self.rng.normal(size=(states, *plate)) if data is None else self._clusters(states, plate, data, shared)
+            guess = (
+                self.rng.normal(size=(states, *plate)) if data is None else self._clusters(states, plate, data, shared)
+            )
             self._guesses[key] = guess.reshape(log_weights.shape[:ports] + guess.shape[1:])
         return self._guesses[key] + np.where(log_weights == -np.inf, -np.inf, 0.0)
 
@@ -59,7 +61,10 @@ class Start:
         sample = points[self.rng.integers(len(points), size=SAMPLE)]
         sample += 1e-6 * self.rng.standard_normal(sample.shape)  # there may be fewer distinct rows than states
         with warnings.catch_warnings(action="ignore"):  # of empty clusters
-            found = [kmeans2(sample, states, 5, minit="++", seed=self.rng)[0] for _ in range(CLUSTERINGS if self.number < 3 else 1)]
+            found = [
+                kmeans2(sample, states, 5, minit="++", seed=self.rng)[0]
+                for _ in range(CLUSTERINGS if self.number < 3 else 1)
+            ]
         centres = min(found, key=lambda centres: np.sum(vq(sample, centres)[1] ** 2))
         nearest = vq(points, centres[np.argsort(centres[:, 0])])[0]
         guess = 2 * CERTAINTY * (nearest == np.arange(states)[:, None]) * seen.any(axis=1)

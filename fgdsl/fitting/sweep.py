@@ -4,7 +4,8 @@
 
 1. the log weights of the conjugate priors, if there are any;
 2. the log evidence, or the variational bound less the parameters' entropy;
-3. the messages to the parameters, as pairs of a traced array and what flows into it;
+3. the messages to the parameters, as pairs of a traced array and what flows into it, or of a key and what the next
+   sweep is to `recall`;
 4. the posterior.
 """
 
@@ -14,7 +15,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +24,7 @@ from fgdsl.arrays import Floats, Shape
 from fgdsl.errors import Error, InferenceError
 from fgdsl.fitting import conjugate, points
 from fgdsl.fitting.starts import Start
+from fgdsl.regions.gaussian.linear import Variable
 from fgdsl.runtime.options import Options
 from fgdsl.runtime.results import Posterior
 from fgdsl.tracing import MEAN, Flow, Source, Traced, backward, directly, node, plain
@@ -51,6 +53,7 @@ class Problem:
     learned: Sequence[points.Real]
     priors: Sequence[Prior]
     gridded: Sequence[str]
+    is_variational: bool
     memory: dict[str, dict[str, Any]] = field(default_factory=lambda: defaultdict(dict))
 
     def attempt(self, state: State, start: Start | None = None) -> Sweep | None:
@@ -68,12 +71,15 @@ class Sweep:
     def __init__(self, problem: Problem, state: State, start: Start | None = None) -> None:
         self.problem, self.start, self.memory = problem, start, problem.memory
         self.state = State({name: np.asarray(plain(value))[()] for name, value in state.values.items()}, state.messages)
-        self.options = problem.options if problem.options.tol else Options()  # of the loops within
         self.beliefs = {p.name: p.family(p.name, p.shape, self._messages_to(p.name)) for p in problem.priors}
         self.traced = {point.name: _source(state.values[point.name]) for point in problem.learned}
-        self._remembered: dict[tuple[str, Hashable], Floats] = {}
         self._stages = problem.given(
             self,
+            replace(
+                problem.options,
+                tol=problem.options.tol or Options.tol,
+                max_iterations=max(problem.options.max_iterations, Options.max_iterations),
+            ),
             *(self.state.values[point.name] for point in problem.learned),
             *(belief.source for belief in self.beliefs.values()),
             *(self.state.values[name] for name in problem.gridded),
@@ -89,10 +95,13 @@ class Sweep:
         """What the last sweep remembered, if there was one."""
         return tuple(self._messages_to(f"tie {key}").values())
 
-    def remember(self, key: str, arrays: Sequence[Floats]) -> None:
-        self._remembered |= {(f"tie {key}", number): array for number, array in enumerate(arrays)}
+    def guess(self, variable: Variable) -> Floats:
+        """Values for a factor of a product, before any is remembered."""
+        return (self.start or Start(0, np.random.default_rng(0))).values(variable)
 
-    def seeded(self, key: str, log_weights: Any, ports: int, plate: Shape, data: Any = None, shared: Sequence[int] = ()) -> Floats:
+    def seeded(
+        self, key: str, log_weights: Any, ports: int, plate: Shape, data: Any = None, shared: Sequence[int] = ()
+    ) -> Floats:
         """A table whose states choose among parameters; during a start, perhaps a guess in its place."""
         table = plain(log_weights)
         return self.start.table(key, table, ports, math.prod(plate), data, shared) if self.start else table
@@ -102,7 +111,7 @@ class Sweep:
         beliefs = [self.beliefs[name] for name in names]
         size = math.prod(plate) + sum(math.prod(belief.shape) for belief in beliefs)
         count = min(max(DRAW_BUDGET >> size.bit_length(), FEWEST_DRAWS), MOST_DRAWS)
-        return [np.full((count, *[1] * len(plate)), 1 / count), *conjugate.draws(beliefs, plate, count)]
+        return [np.broadcast_to(1 / count, (count, *plate)), *conjugate.draws(beliefs, plate, count)]
 
     # What the fit asks
 
@@ -129,12 +138,15 @@ class Sweep:
 
     def updated(self, group: int) -> State:
         """The state in which the beliefs of one group, and the ties, have taken in their messages."""
-        return self._with(self.flows, [prior for prior in self.problem.priors if prior.group == group])
+        state = self._with(self.flows, [prior for prior in self.problem.priors if prior.group == group])
+        kept = ((key, arrays) for key, arrays in self._seeds if isinstance(key, str))
+        remembered = {(f"tie {key}", number): array for key, arrays in kept for number, array in enumerate(arrays)}
+        return state._replace(messages={**state.messages, **remembered})
 
     def _with(self, flows: dict[int, Flow], priors: Sequence[Prior]) -> State:
         arrived = ((prior.name, self.beliefs[prior.name].source.messages(flows)) for prior in priors)
         messages = {(name, statistic): flow.slope for name, found in arrived for statistic, flow in found.items()}
-        return self.state._replace(messages={**self.state.messages, **messages, **self._remembered})
+        return self.state._replace(messages={**self.state.messages, **messages})
 
     def em_values(self) -> dict[str, Floats]:
         """The closed-form steps of those learned inputs that have one."""

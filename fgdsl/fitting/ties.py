@@ -24,6 +24,7 @@ from fgdsl.tracing import INVERSE, RECIPROCAL, plain, statistic
 
 Summary = tuple[Floats, Floats]  # weights, and weighted values
 
+FIRST_REACH, REACH = 3.0, 50.0  # how far from the mean a matched value may lie
 UNIT_NOISE = normal.variance(1.0)
 _NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(12)
 _WEIGHTS /= _WEIGHTS.sum()
@@ -74,7 +75,9 @@ class Tie:
         counts, totals = summary
         counts = np.maximum(counts, 0)
         centre = np.divide(totals, counts, out=np.zeros(totals.shape), where=counts > 1e-300)
-        return Message(self.unknown, centre, precision_of(noise) * (counts[..., None] if self.full else counts), self.full)
+        return Message(
+            self.unknown, centre, precision_of(noise) * (counts[..., None] if self.full else counts), self.full
+        )
 
     def mean(self, belief: Marginal) -> Marginal:
         return belief._replace(mean=belief.mean + self.offset)
@@ -97,22 +100,37 @@ def precision_of(noise: Noise) -> Floats:
     return np.asarray(precision)
 
 
+class _Entries(Normal):
+    """Vectors of which only the entries' own variances are known."""
+
+    def covariance(self) -> None:  # type: ignore[override]
+        return None
+
+
 def predictive(mean: Marginal, noise: Noise, axes: int) -> Normal:
     """The Normal with the moments of the mean plus the expected noise."""
-    spread = plain(noise.spread)
-    return Normal(mean.mean, Noise(spread + (mean.cov() if noise.full else mean.var), noise.full), axes)
+    noise, cov = Noise(plain(noise.spread), noise.full), mean.cov() if axes else None
+    if cov is None:
+        return _Entries(mean.mean, normal.variance(noise.spread + mean.var), axes)
+    return Normal(mean.mean, normal.covariance(cov + normal.matrices(noise, cov.shape[-1])), axes)
 
 
 def matched(
-    mean: Marginal, shape: Shape, log_factor: Callable[..., Any], *parameters: Any
+    mean: Marginal | None, shape: Shape, log_factor: Callable[..., Any], *parameters: Any
 ) -> tuple[Floats, Floats, Floats]:
-    """A smooth factor of a tie's mean: its expected log, and the value and precision of the Normal that acts like it."""
-    centre = plates.rows(mean.mean, shape)
-    deviation = np.sqrt(np.maximum(plates.rows(mean.var, shape), 1e-8))
+    """A smooth factor of a tie's mean: its expected log, and the value and precision of a Normal like it."""
+    centre = plates.rows(mean.mean if mean else 0.0, shape)  # with no belief yet, a standard one
+    deviation = np.sqrt(np.maximum(plates.rows(mean.var if mean else 1.0, shape), 1e-8))
     logs = log_factor(centre + deviation * _NODES[:, None], *parameters) + np.zeros((len(_NODES), 1))
     if not np.isfinite(logs).all():
         raise DataError("a factor of a product or a choice of real unknowns must be positive everywhere")
     expected, slope, bend = np.stack([_WEIGHTS, _WEIGHTS * _NODES, _WEIGHTS * (_NODES**2 - 1)]) @ logs
     precision = np.maximum(-bend, np.maximum(slope**2 * (bend > 0), 1e-9)) / deviation**2
+    precision = np.maximum(precision, np.abs(slope) / deviation / (REACH if mean else FIRST_REACH))
     value = centre + slope / deviation / precision
     return expected.reshape(shape), value.reshape(shape), precision.reshape(shape)
+
+
+def first_summary(tie: Tie, shape: Shape, log_factor: Callable[..., Any], *parameters: Any) -> Summary:
+    _, value, precision = matched(None, shape, log_factor, *parameters)
+    return tie.summary(value, UNIT_NOISE, precision)

@@ -64,6 +64,10 @@ class Data:
     def of(cls, source: Any) -> Data:
         return source if isinstance(source, cls) else cls({} if source is None else source)
 
+    def including(self, values: Mapping[str, Any]) -> Data:
+        """With these values in place of its own. They are in the order of their axes already."""
+        return Data({name: self._source[key] for name, key in self.names.items()} | dict(values))
+
     def __contains__(self, name: str) -> bool:
         return name in self.names
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import cached_property
 
+from fgdsl.arrays import Floats
 from fgdsl.regions.gaussian.belief import Improper
 from fgdsl.regions.gaussian.factors import Port
 from fgdsl.regions.gaussian.plan import Plan, Solution
@@ -21,23 +22,28 @@ __all__ = ["Block", "Loop", "Options"]
 
 
 class Loop:
-    """Without `blocks`, the body always sees every row, once per sweep."""
+    """Without `blocks`, the body always sees every row, once per sweep. A loop goes on from the sites in `memory`."""
 
     belief: Solution
 
-    def __init__(self, plan: Plan, options: Options, blocks: bool = True) -> None:
+    def __init__(
+        self, plan: Plan, options: Options, blocks: bool = True, memory: dict[str, Floats] | None = None
+    ) -> None:
         self._plan, self._ledger, self._blocks = plan, Ledger(plan.ports, options), blocks
+        self._memory = {} if memory is None else memory
 
     def __iter__(self) -> Iterator[Block]:
         plan, ledger, belief = self._plan, self._ledger, None
         plan.obey(ledger.options)
         try:
             with plan.threads():
-                if self._blocks and ledger.options.damping is None and getattr(plan.solver, "suits_blocks", False):
+                if "sites" in self._memory:
+                    ledger.sites = self._memory["sites"].copy()
+                elif self._blocks and ledger.options.damping is None and getattr(plan.solver, "suits_blocks", False):
                     belief = yield from ep_blocks.sweep(plan, ledger)
                 if belief is None:
                     belief = yield from ep_parallel.Sweeper(plan, ledger, self._blocks).sweep()
-                self.belief = Solution(plan, belief)
+                self.belief, self._memory["sites"] = Solution(plan, belief), ledger.sites
         except Improper:
             raise plan.improper() from None
 
@@ -54,6 +60,9 @@ class Loop:
         """It is stationary in the sites and in the cavities, so the last ones seen leave an error of second order."""
         overlap = log_overlap(self._ledger.cavity, Site(*self._ledger.sites))
         return self.belief.log_normaliser + sum(self._ledger.log_weights.values()) - overlap
+
+    def site(self, port: Port) -> Site:
+        return self._ledger.split(self._ledger.sites)[port]
 
     def log_weight(self, port: Port) -> float:
         """The sum of the port's tilted log weights in the last sweep."""

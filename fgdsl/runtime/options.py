@@ -16,7 +16,10 @@ _VALID: dict[str, tuple[Any, str]] = {
     "max_iterations": (lambda x: isinstance(x, Integral) and x > 0, "a whole number from 1 up"),
     "damping": (lambda x: x is None or (isinstance(x, Real) and 0 <= x < 1), "in [0, 1)"),
     "ep": (lambda x: x in ("auto", "robust", "plain"), '"auto", "robust" or "plain"'),
-    "rng": (lambda x: isinstance(x, np.random.Generator) or (isinstance(x, Integral) and x >= 0), "a seed or Generator"),
+    "rng": (
+        lambda x: isinstance(x, np.random.Generator) or (isinstance(x, Integral) and x >= 0),
+        "a seed or Generator",
+    ),
     "progress": (lambda x: x in (None, True, False), "True or False"),
 }
 

@@ -53,6 +53,8 @@ class _Builder:
             defined = expr.variable == source.name and not (isinstance(factor, Gaussian) and number)
             port = "out" if defined and expr.text == (source.target and source.target.span.excerpt) else f"in{number}"
             self.attach(node if expr in factor.discrete else reader, port, expr, plate)
+        for name in factor.parameters:
+            self.ports.setdefault(name, []).append((node, "out" if name == source.name else name, not plate))
         if source.name and source.name not in self.unknowns.latent:
             kind = "open" if isinstance(factor, Prediction) else "observed"
             self.graph.add_edge(node, self.node(kind, source.name, plate), key="out", variable=source.name)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
 
+from fgdsl.compiler.graph.conjugacy import Uses
 from fgdsl.compiler.semantics.expressions import Expr, Plate
 from fgdsl.compiler.syntax.tree import Statement
 
@@ -32,6 +34,10 @@ class Node:
     @property
     def discrete(self) -> tuple[Expr, ...]:
         """The discrete unknowns that it reads."""
+        return ()
+
+    @property
+    def parameters(self) -> Collection[str]:
         return ()
 
 
@@ -64,14 +70,48 @@ class Potential(Node):
 
 @dataclass(frozen=True, eq=False)
 class Table(Node):
-    """A factor of discrete unknowns alone, or of none."""
+    """A factor of discrete unknowns and parameters alone, or of none."""
 
     log_weight: Expr
     ports: tuple[Expr, ...]
+    uses: Uses
 
     @property
     def discrete(self) -> tuple[Expr, ...]:
         return self.ports
+
+    @property
+    def parameters(self) -> Collection[str]:
+        return self.uses.powers
+
+
+@dataclass(frozen=True, eq=False)
+class Tie(Node):
+    """A factor that variational messages cut. Its `mean` may choose among real unknowns, and multiply two of them.
+
+    It is Normal(`value`; mean, `noise`), or else exp(`body`) with U for the mean. Where it `defines` unknown elements,
+    they are subtracted from the mean, and the value is 0.
+    """
+
+    mean: Expr
+    ports: tuple[Expr, ...]
+    uses: Uses
+    value: Expr | None = None
+    noise: Expr | None = None
+    body: Expr | None = None
+    defines: bool = False
+
+    @property
+    def linear(self) -> tuple[Expr, ...]:
+        return (self.mean,)
+
+    @property
+    def discrete(self) -> tuple[Expr, ...]:
+        return self.ports
+
+    @property
+    def parameters(self) -> Collection[str]:
+        return self.uses.powers
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,20 +154,28 @@ class Site(Node):
 class Prediction(Node):
     """Elements that nothing reads, as the average of their `law` over the belief in what it reads.
 
-    A Normal or certain law with an affine mean has no projections, since its result is Gaussian in closed form.
-    Otherwise U stands for the projections in `law`: for one scalar, or for the vector of them all.
+    | rule     | `law`                                                                            |
+    | gaussian | Normal or certain, with an affine mean and known noise                           |
+    | tied     | Normal, with a tie's mean and noise                                              |
+    | expected | linear in its parameters, whose means it takes                                   |
+    | averaged | any other, with U for the `projections`: for one scalar, or the vector of them all |
     """
 
     target: Expr
     law: Expr
     projections: tuple[Expr, ...]
     ports: tuple[Expr, ...]
-    is_gaussian: bool
+    rule: Literal["gaussian", "tied", "expected", "averaged"]
+    reads: frozenset[str] = frozenset()  # parameters
     blur: Blur | None = None
 
     @property
     def linear(self) -> tuple[Expr, ...]:
-        return self.law.args[:1] if self.is_gaussian else self.projections
+        return self.law.args[:1] if self.rule in ("gaussian", "tied") else self.projections
+
+    @property
+    def parameters(self) -> Collection[str]:
+        return sorted(self.reads)
 
     @property
     def discrete(self) -> tuple[Expr, ...]:

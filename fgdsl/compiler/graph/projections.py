@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from fgdsl.compiler.graph.unknowns import Unknowns
 from fgdsl.compiler.semantics.expressions import ONE, ZERO, Expr, add_up, apply, number, terms
 from fgdsl.compiler.syntax.vocabulary import COMPARISONS
@@ -12,19 +14,26 @@ _BILINEAR = ("*", "dot", "matvec", "vecmat", "matmul")
 
 
 def is_affine(expr: Expr, unknowns: Unknowns) -> bool:
-    """Whether it is a known constant plus known multiples of real unknowns."""
+    """Whether it is a known constant plus known multiples of real unknowns; in a tie, or of their products."""
+    return _degree(expr, unknowns) <= unknowns.degree
+
+
+def _degree(expr: Expr, unknowns: Unknowns) -> float:
     if unknowns.is_known(expr):
-        return True
+        return 0
     if expr.op == "variable":
-        return expr.value in unknowns.real
-    if not all(is_affine(arg, unknowns) for arg in expr.args):
-        return False
-    known = [unknowns.is_known(arg) for arg in expr.args]
+        return 1 if expr.value in unknowns.real else math.inf
+    degrees = [_degree(arg, unknowns) for arg in expr.args]
     if expr.op in _BILINEAR:
-        return any(known)
-    if expr.op in ("subscript", "/", "sum"):
-        return all(known[1:])
-    return expr.op in ("+", "-", "neg", "vector", "over") or (expr.op == "ifelse" and known[0])
+        return sum(degrees)
+    linear = expr.op in ("+", "-", "neg") or (expr.op in ("vector", "over") and max(degrees) == 1)
+    linear |= (expr.op in ("subscript", "/", "sum") and not any(degrees[1:])) or (expr.op, degrees[0]) == ("ifelse", 0)
+    return max(degrees) if linear else math.inf
+
+
+def products(expr: Expr, unknowns: Unknowns) -> list[Expr]:
+    """Where real unknowns multiply each other."""
+    return list(expr.parts(lambda part: part.op in _BILINEAR and not any(map(unknowns.is_tabular, part.args))))
 
 
 def projections(expr: Expr, unknowns: Unknowns) -> tuple[Expr, list[Expr]]:
@@ -116,7 +125,7 @@ def cuts(expr: Expr) -> list[Expr]:
     elif expr.op == "abs":
         own = solutions(expr.args[0], ZERO)
     elif expr.op == "density" and expr.args[0].value in ("Normal", "Laplace", "StudentT") and not expr.args[1].shape:
-        own = solutions(expr.args[0].args[-2], expr.args[1])
+        own = solutions(*sorted((expr.args[0].args[-2], expr.args[1]), key=depends_on_u, reverse=True))
     inner = [] if own and expr.op in COMPARISONS else [cut for arg in expr.args for cut in cuts(arg)]
     return list(dict.fromkeys((own or []) + inner))
 

@@ -12,6 +12,8 @@ from fgdsl.compiler.semantics.expressions import Expr, subscript
 from fgdsl.compiler.semantics.model import Relation, TypedModel, Variable
 from fgdsl.errors import ModelError
 
+FAMILIES = {"positive": "Gamma", "probability": "Beta", "simplex": "Dirichlet", "definite": "Wishart"}
+
 
 @dataclass(frozen=True)
 class Unknowns:
@@ -22,14 +24,28 @@ class Unknowns:
     query: tuple[str, ...]
     latent: frozenset[str]  # solved for; one with gaps is clamped where it is observed
     predicted: frozenset[str]  # nothing reads them, so they follow from the fit; those with gaps are also evidence
+    gridded: tuple[str, ...] = ()  # scalars that count as observed, at each node of a grid
+    second: frozenset[str] = (
+        frozenset()
+    )  # the real unknowns that are independent of the others, by which products multiply
+    degree: int = 1  # up to which a polynomial in the real unknowns counts as a projection
 
     @cached_property
     def discrete(self) -> frozenset[str]:
         return frozenset(name for name in self.latent if self.variables[name].states)
 
     @cached_property
+    def parameters(self) -> frozenset[str]:
+        return frozenset(name for name in self.latent if self.variables[name].values in FAMILIES)
+
+    @cached_property
     def real(self) -> frozenset[str]:
-        return self.latent - self.discrete
+        return self.latent - self.discrete - self.parameters
+
+    @cached_property
+    def in_ties(self) -> Unknowns:
+        """As a tie's mean sees them: discrete states are known, and two real unknowns may multiply."""
+        return replace(self, latent=self.latent - self.discrete, degree=2)
 
     def is_known(self, expr: Expr) -> bool:
         return self.latent.isdisjoint(expr.variables)
@@ -64,9 +80,20 @@ def find_unknowns(model: TypedModel, query: Collection[str], maximise: bool) -> 
         open_ |= {name for name in needed if variables[name].states and not variables[name].dims and open_}
     discrete = {name for name in open_ if variables[name].states}
 
+    def needs_whole_vectors(relation: Relation) -> bool:
+        """Variational messages through a covariance matrix cannot leave out single entries."""
+        reads, has_matrix = (
+            relation.reads & open_,
+            relation.value.contains(lambda e: e.op == "noise" and e.args[0].rank >= 2),
+        )
+        kinds = {"discrete" if name in discrete else variables[name].values for name in reads}
+        return has_matrix and (kinds >= {"discrete", "real"} or not kinds.isdisjoint(FAMILIES))
+
     def is_predicted(name: str) -> bool:
-        if expansions.covers(name) or (variables[name].gaps and name not in read and not variables[name].declared):
+        if expansions.covers(name):
             return True
+        if variables[name].gaps and name not in read and not variables[name].declared:
+            return not any(needs_whole_vectors(relation) for relation in relations if relation.name == name)
         if name in fitted or name in read:
             return False
         own = (relation for relation in relations if relation.name == name)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from fgdsl.compiler.graph.nodes import Node
 from fgdsl.compiler.graph.unknowns import Unknowns
@@ -21,22 +21,44 @@ class Request:
     task: str = "infer"
     query: tuple[str, ...] | None = None  # by default every variable that is not wholly observed
     factorize: tuple[str, ...] = ()
+    learn: tuple[str, ...] = ()
+    grid: tuple[tuple[str, int], ...] = ()  # scalars to integrate on a grid, with the fewest nodes along each
 
     def __post_init__(self) -> None:
         if self.task not in ("infer", "filter", "most_probable"):
             raise OptionError(f'task must be "infer", "filter" or "most_probable", not {self.task!r}')
 
 
+@dataclass
+class Fitting:
+    """What the steps have to tell a fit of parameters."""
+
+    priors: list[str] = field(default_factory=list)  # their log weights
+    messages: list[str] = field(default_factory=list)  # the items of a list of pairs
+    remembered: dict[str, str] = field(default_factory=dict)  # what ties need of the sweep before
+    differenced: set[str] = field(default_factory=set)  # learned inputs with a use that sends no message
+    gates: list[str] = field(default_factory=list)  # discrete variables that choose among parameters
+    cut: dict[str, None] = field(default_factory=dict)  # variables that share a factor, and are treated as independent
+    has_ties: bool = False
+
+
 class Context:
-    def __init__(self, model: TypedModel, unknowns: Unknowns, request: Request) -> None:
-        self.model, self.unknowns, self.request = model, unknowns, request
-        self.steps = Steps([*LIBRARY, "infer", "max", "len", "np"])
+    def __init__(self, model: TypedModel, unknowns: Unknowns, request: Request, learned: dict[str, str]) -> None:
+        """`learned` holds the kind of each learned input."""
+        self.model, self.unknowns, self.request, self.learned = model, unknowns, request, learned
+        self.steps = Steps([*LIBRARY, "given", "infer", "max", "len", "np", "sweep"])
+        self.fitting = Fitting()
         observed = [name for name, variable in model.variables.items() if variable.observed]
         self.data = {name: self.steps.reserve(name) for name in (*model.inputs, *observed)}
         self.arrays = {
             name: self.steps.reserve(f"{name}_unknown" if name in self.data else name)
             for name in model.variables
             if name in unknowns.latent
+        }
+        self.arguments = {  # of the generated function
+            name: code
+            for name, code in self.data.items()
+            if name not in unknowns.gridded and not (name in model.inputs and model.inputs[name].default)
         }
         self.u = self.steps.reserve("u")  # the argument of functions of a projection
         self.evidence: list[str] = []  # its terms
@@ -45,6 +67,14 @@ class Context:
         self.loops: list[str] = []  # the name of each one's block
         self.notes: list[str] = []  # approximations that are known already
         self._lengths: dict[Dim, Expr | None] = {}
+
+    def memory(self, name: str) -> str:
+        """The argument by which a plan or a loop is carried from one sweep of a fit to the next."""
+        return f", memory=sweep.memory[{quoted(name)}]" if self.has_fit else ""
+
+    @property
+    def has_fit(self) -> bool:
+        return bool(self.learned or self.unknowns.parameters or self.unknowns.gridded or self.fitting.has_ties)
 
     def printer(self, node: Node) -> Printer:
         """Begin the steps of a node."""

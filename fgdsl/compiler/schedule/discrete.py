@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from fgdsl.compiler.graph.nodes import Node, Site, Table
+from fgdsl.compiler.graph.nodes import Node, Site, Table, Tie
 from fgdsl.compiler.schedule.context import Context
 from fgdsl.compiler.schedule.printer import Printer, quoted, tupled
 from fgdsl.compiler.semantics.expressions import Expr
@@ -16,16 +16,16 @@ def is_whole(node: Node, port: Expr) -> bool:
     return all(index.is_whole for index in node.plate) and port.positions == tuple(index.expr for index in node.plate)
 
 
-def log_table(printer: Printer, node: Table) -> str:
-    code = printer.code(node.log_weight)
-    checked_already = node.source.kind in ("Bernoulli", "Categorical", "Flip", "=", "constrain")
-    return code if checked_already else f"checks.defined({code}, {quoted(node.source.text)})"
+class Constant:
+    """Takes the factors that read no discrete unknown. They add only to the evidence."""
 
+    def __init__(self, context: Context) -> None:
+        self.context = context
 
-def add_constant(context: Context, node: Table) -> None:
-    """A factor with nothing unknown adds only to the evidence."""
-    code = f"equality.log_weight({log_table(context.printer(node), node)}, {quoted(node.label)})"
-    context.evidence.append(context.steps.new(f"{node.name}_log_weight", code))
+    def add_table(self, node: Table | Tie, weigh: Callable[[Printer], str]) -> Callable[[], str]:
+        code = f"equality.log_weight({weigh(self.context.printer(node))}, {quoted(node.label)})"
+        self.context.evidence.append(self.context.steps.new(f"{node.name}_log_weight", code))
+        return lambda: "1.0"
 
 
 class Leaf:
@@ -44,14 +44,18 @@ class Leaf:
         )
         return printer.binding({ports[0]: self.steps.add(f"{self.name}_states", code)})
 
-    def add_table(self, node: Table) -> None:
+    def add_table(self, node: Table | Tie, weigh: Callable[[Printer], str]) -> Callable[[], str]:
+        """`weigh` gives the log weights for all states. Returns what gives their expected counts."""
         printer, (port,) = self.context.printer(node), node.ports
-        code = log_table(self.states(printer, node.ports), node)
+        code = weigh(self.states(printer, node.ports))
         if not is_whole(node, port):
             key = tupled(printer.key(port.positions, plain=True))
             code = f"equality.collect({code}, {tupled(printer.shape)}, {self.context.shape(self.name)}, {key})"
         self.messages.append(self.steps.new(f"{self.name}_from_{node.name}", code))
         self.labels.append(node.label)
+        return lambda: (
+            f"np.moveaxis({self.probabilities}, -1, 0)" if is_whole(node, port) else self.joint(printer, node.ports)
+        )
 
     def cavity(self, node: Site, printer: Printer, forward: str) -> str:
         return self.product
@@ -123,10 +127,10 @@ class DiscreteRegion:
         names = self.steps.add_many(hints, code + "[0]" * (len(ports) == 1))
         return printer.binding(dict(zip(ports, names, strict=True)))
 
-    def add_table(self, node: Table) -> None:
+    def add_table(self, node: Table | Tie, weigh: Callable[[Printer], str]) -> Callable[[], str]:
         printer = self.context.printer(node)
         ports, keywords = self._ports(printer, node.ports), f"label={quoted(node.label)}{self.context.time(printer)}"
-        keys, shared = self._keys(node)
+        keys, shared = self._keys(node) if isinstance(node, Table) else ([], False)
         if keys and shared:  # few distinct tables serve the whole plate
             hints = ["which", *(f"{key.base.value}_distinct" for key in keys)]
             which, *names = self.steps.add_many(hints, f"tables.distinct({', '.join(map(printer.code, keys))})")
@@ -135,7 +139,8 @@ class DiscreteRegion:
             keywords = f"which={which}, {keywords}"
         else:
             inner = self.states(printer, node.ports, varying=not shared)
-        self._add(f"{node.name}_table", f"discrete.table({log_table(inner, node)}, {ports}, {keywords})")
+        table = self._add(f"{node.name}_table", f"discrete.table({weigh(inner)}, {ports}, {keywords})")
+        return lambda: f"{self.belief}.counts({table})"
 
     def _keys(self, node: Table) -> tuple[list[Expr], bool]:
         """The whole-number data that a table reads, and whether it varies over its plate in no other way."""
@@ -192,3 +197,6 @@ class DiscreteRegion:
 def defined_elements(context: Context, name: str) -> Expr:
     """The target of a variable's only definition."""
     return next(relation.target for relation in context.unknowns.relations if relation.name == name and relation.target)
+
+
+Owner = Leaf | DiscreteRegion | Constant

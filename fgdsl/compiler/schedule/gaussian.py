@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
-from fgdsl.compiler.graph.nodes import Gaussian, Potential
+from collections.abc import Sequence
+from dataclasses import replace
+
+from fgdsl.compiler.graph.nodes import Gaussian, Node, Potential, Site, Tie
 from fgdsl.compiler.schedule.context import Context
 from fgdsl.compiler.schedule.printer import ATOM, Printer, quoted, tupled
 from fgdsl.compiler.semantics.expressions import Expr
+from fgdsl.compiler.semantics.learned import inputs_in
 
 
 class GaussianRegion:
     """Collects factors, ports and queries, and then closes them into a plan."""
 
-    def __init__(self, context: Context, variables: list[str], has_sites: bool) -> None:
+    def __init__(self, context: Context, variables: list[str], factors: Sequence[Node]) -> None:
+        has_sites = any(
+            isinstance(node, Site) and node.projection.variables.intersection(variables) for node in factors
+        )
+        weighed = {node.source.name for node in factors if isinstance(node, Site | Tie)}  # with no Gaussian definition
         self.context, self.steps, self.variables = context, context.steps, variables
         self.parts: list[str] = []
         self.belief = self.steps.reserve("belief")
@@ -20,7 +28,7 @@ class GaussianRegion:
         self.steps.heading = "Unknowns"
         for name in variables:
             variable = context.model.variables[name]
-            flat = ", flat=True" * (variable.declared or variable.observed)
+            flat = ", flat=True" * (variable.declared or variable.observed or name in weighed)
             code = f"gaussian.variable({quoted(name)}, {context.shape(name)}{flat}{context.time_axis(name)})"
             self.steps.define(context.arrays[name], code)
             if variable.observed:
@@ -42,6 +50,18 @@ class GaussianRegion:
         else:
             value, time = printer.aligned(printer.finite(node.value), rank), self.context.time(printer, rank)
             self.add(f"{node.name}_seen", f"gaussian.observe({value}, {mean}, {noise}, {quoted(node.label)}{time})")
+        if learned := inputs_in(node.mean, node.noise, node.value).intersection(self.context.learned):
+            self._add_gradient(node, replace(printer, traced=True), learned)
+
+    def _add_gradient(self, node: Gaussian, printer: Printer, learned: set[str]) -> None:
+        if node.noise is None or self.context.unknowns.gridded or inputs_in(node.value) & learned:
+            self.context.fitting.differenced |= learned
+            return
+        rank = max(node.value.rank, node.mean.rank)
+        parts = printer.aligned(node.value, rank), printer.aligned(node.mean, rank), printer.noise(node.noise, rank)
+        factor = self.steps.new(f"{node.name}_factor", f"gradients.Factor({', '.join(parts)})")
+        self.parts.append(f"{factor}.query")
+        self.context.fitting.messages.append(f"*{factor}.messages({self.belief}.marginal({factor}.query))")
 
     def add_potential(self, node: Potential) -> None:
         printer = self.context.printer(node)
@@ -60,10 +80,15 @@ class GaussianRegion:
             request.task == "filter"
         )
         plan = steps.reserve("plan")
-        steps.define(plan, f"gaussian.plan({', '.join(self.parts + keywords)})", after=("options",))
+        steps.define(
+            plan, f"gaussian.plan({', '.join(self.parts + keywords)}{context.memory(plan)})", after=("options",)
+        )
         context.plans.append(plan)
         if self.loop:
-            steps.define(self.loop, f"ep.Loop({plan}, options{', blocks=False' * (not self.in_blocks)})")
+            steps.define(
+                self.loop,
+                f"ep.Loop({plan}, options{', blocks=False' * (not self.in_blocks)}{context.memory(self.loop)})",
+            )
             steps.define(self.block, self.loop, is_loop=True)
             context.loops.append(self.block)
             steps.heading = "Results"

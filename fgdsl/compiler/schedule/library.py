@@ -4,6 +4,10 @@ LIBRARY = {
     name: module
     for module, names in {
         "fgdsl.errors": "Span",
+        "fgdsl.fitting": "conjugate gradients points products ties",
+        "fgdsl.fitting.fit": "fit",
+        "fgdsl.fitting.grid": "Scalar",
+        "fgdsl.fitting.sweep": "Prior",
         "fgdsl.regions": "discrete gaussian",
         "fgdsl.rules": "averages equality interval mixture noise normal piecewise plates predict probit quadrature",
         "fgdsl.rules.distributions": "Bernoulli Beta Binomial Categorical Certain Dirichlet Flip Gamma Laplace Logit "
@@ -11,6 +15,7 @@ LIBRARY = {
         "fgdsl.runtime": "checks definitions ep fields results tables",
         "fgdsl.runtime.axes": "Axis",
         "fgdsl.runtime.interface": "interface",
+        "fgdsl.tracing": "plain",
     }.items()
     for name in names.split()
 }

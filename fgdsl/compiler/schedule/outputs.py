@@ -57,7 +57,13 @@ class Outputs:
         elif name in self.pieces:
             self.pieces[name].append((_EVERYTHING, self._defined(name, owner.marginal(name))))
 
-    def result(self) -> str:
+    def add_parameter(self, name: str) -> None:
+        self.steps.heading = "Results"
+        if name in self.pieces:
+            self.add_piece(name, _EVERYTHING, f"sweep.beliefs[{quoted(name)}].estimate()")
+
+    def result(self) -> tuple[str, str]:
+        """The name of the log evidence, and code for the result."""
         context = self.context
         self.steps.heading = "Results"
         answers = {name: (self._best if self.maximise else self._belief)(name) for name in self.pieces}
@@ -71,7 +77,7 @@ class Outputs:
         if self.maximise:
             fields.append(f"max_marginals={_mapping({n: c for n, c in self.max_marginals.items() if n in answers})}")
         arguments = "".join(f"\n    {field},".replace("\n\t", "\n    ") for field in fields)
-        return f"results.{'Mode' if self.maximise else 'Posterior'}({arguments}\n)"
+        return fields[1], f"results.{'Mode' if self.maximise else 'Posterior'}({arguments}\n)"
 
     def _belief(self, name: str) -> str:
         context, variable, pieces = self.context, self.context.model.variables[name], self.pieces[name]

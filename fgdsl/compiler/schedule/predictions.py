@@ -9,23 +9,22 @@ from fgdsl.compiler.graph.projections import U, degree_between_cuts
 from fgdsl.compiler.schedule.context import Context
 from fgdsl.compiler.schedule.discrete import DiscreteRegion, Leaf
 from fgdsl.compiler.schedule.functions import function_of_u
-from fgdsl.compiler.schedule.gaussian import GaussianRegion, over_plate
-from fgdsl.compiler.schedule.printer import ATOM, Printer, tupled
+from fgdsl.compiler.schedule.gaussian import over_plate
+from fgdsl.compiler.schedule.printer import ATOM, Printer, quoted, tupled
+from fgdsl.compiler.schedule.reals import Reals
 from fgdsl.compiler.semantics.expressions import Expr, is_truth
 
 
-def predict(
-    context: Context, node: Prediction, region: GaussianRegion | None, other: Leaf | DiscreteRegion | None
-) -> tuple[str, str]:
+def predict(context: Context, node: Prediction, reals: Reals, other: Leaf | DiscreteRegion | None) -> tuple[str, str]:
     """The subscripts of the predicted elements, and code for the belief in them."""
     printer, variable = context.printer(node), context.model.variables[node.name]
     if variable.observed and node.plate:
         printer = _on_missing_rows(printer, node)
     key = f"np.s_[{', '.join(printer.key(node.target.positions)) or '...'}]"
     shape = printer.shape + [printer.code(context.length(dim)) for dim in node.target.shape]
-    if node.is_gaussian:
-        return key, _gaussian(printer, node, region, shape)
-    law = context.steps.add(f"{node.name}_law", _law(printer, node, region, other))
+    if node.rule == "gaussian":
+        return key, _gaussian(printer, node, reals, shape)
+    law = context.steps.add(f"{node.name}_law", _law(printer, node, reals, other))
     if variable.states:
         by_number = node.law.value in ("Bernoulli", "Probit", "Logit", "Flip", "Categorical")
         codes = Expr("named", value=f"np.arange({context.state_count(node.name)})", shape=(variable.states,))
@@ -72,50 +71,65 @@ def _on_missing_rows(printer: Printer, node: Prediction) -> Printer:
     )
 
 
-def _gaussian(printer: Printer, node: Prediction, region: GaussianRegion | None, shape: list[str]) -> str:
+def _gaussian(printer: Printer, node: Prediction, reals: Reals, shape: list[str]) -> str:
     rank, mean = node.target.rank, printer.finite(node.law.args[0])
     code = printer.aligned(mean, rank, ATOM)
-    if region is None or printer.context.unknowns.is_known(mean):
+    if printer.context.unknowns.is_known(mean):
         marginal = f"predict.known({code}, {tupled(shape)})"
     else:
         complete = mean.rank == rank and len(mean.indices) == len(node.plate)
-        marginal = region.marginal(node.name, code if complete else f"{code}.broadcast({tupled(shape)})", rank > 0)
+        marginal = reals.region_of(mean).marginal(
+            node.name, code if complete else f"{code}.broadcast({tupled(shape)})", rank > 0
+        )
     if node.law.value == "Certain":
         return marginal
     seen = f", {printer.code(node.target)}" if printer.context.model.variables[node.name].observed and rank else ""
     return f"normal.forward({marginal}, {printer.noise(node.law.args[1], rank)}{seen})"
 
 
-def _law(printer: Printer, node: Prediction, region: GaussianRegion | None, other: Leaf | DiscreteRegion | None) -> str:
+def _law(printer: Printer, node: Prediction, reals: Reals, other: Leaf | DiscreteRegion | None) -> str:
     """The target's distribution with all unknowns averaged out."""
+    context, rank = printer.context, node.target.rank
     inner = other.states(printer, node.ports) if other else printer
-    if region and node.projections:
-        states = [f"len({inner.bound[port]})" for port in node.ports]
-        law = _over_projections(printer, inner, node, region, states + printer.shape)
+    shape = [f"len({inner.bound[port]})" for port in node.ports] + printer.shape
+    weights, leading = [other.joint(printer, node.ports)] if other else [], len(node.ports)
+    if node.rule == "tied":
+        mean = reals.moments(inner, node.name, node.law.args[0], node.target.shape)
+        law = f"ties.predictive({mean}, {inner.noise(node.law.args[1], rank)}, {rank})"
+    elif node.rule == "expected":
+        *others, chances = node.law.args
+        law = inner.code(node.law.with_args(*others, Expr("plain", chances, shape=chances.shape)))
     else:
-        law = inner.code(node.law)
-    if not other:
-        return law
-    return f"averages.Mixture({other.joint(printer, node.ports)}, {law}, {len(node.ports)}, {node.target.rank})"
+        drawn = inner
+        if node.parameters:
+            code = f"sweep.draws([{', '.join(map(quoted, node.parameters))}], {tupled(shape)})"
+            each, *draws = context.steps.add_many(
+                ["draw_weights", *(f"{name}_draws" for name in node.parameters)], code
+            )
+            drawn = inner.binding(
+                {context.model.variables[n].expr: d for n, d in zip(node.parameters, draws, strict=True)}
+            )
+            shape, weights, leading = [f"len({each})", *shape], [each, *weights], leading + 1
+        if node.parameters or len(node.projections) > 1 or any(part.shape for part in node.projections):
+            context.notes.append(f"{node.name} is averaged over quasi-random draws from the posterior.")
+        law = _over_projections(inner, drawn, node, reals, shape) if node.projections else drawn.code(node.law)
+    return f"averages.Mixture({' * '.join(weights)}, {law}, {leading}, {rank})" if weights else law
 
 
-def _over_projections(
-    printer: Printer, inner: Printer, node: Prediction, region: GaussianRegion, shape: list[str]
-) -> str:
+def _over_projections(printer: Printer, drawn: Printer, node: Prediction, reals: Reals, shape: list[str]) -> str:
     context, name = printer.context, node.name
     several = len(node.projections) > 1 or bool(node.projections[0].shape)
     if several:
         parts = (f"({over_plate(printer, part)})" + "[..., None]" * (not part.shape) for part in node.projections)
-        marginal = region.marginal(name, f"plates.join({', '.join(parts)})", vector=True)
-        context.notes.append(f"{name} is averaged over quasi-random draws from the joint posterior.")
+        marginal = reals.region_of(node.projections[0]).marginal(name, f"plates.join({', '.join(parts)})", vector=True)
     else:
-        marginal = region.marginal(name, over_plate(printer, node.projections[0]), vector=False)
+        marginal = reals.moments(printer, name, node.projections[0])
     if node.blur:
         marginal = f"normal.forward({marginal}, normal.variance({printer.code(node.blur.variance)}))"
     marginal = context.steps.add(f"{name}_input", marginal)
     if node.law.value == "Probit" and node.law.args[0] == U:
         return f"averages.probit({marginal})"
-    function = function_of_u(inner, node.law, shape, name)
+    function = function_of_u(drawn, node.law, shape, name)
     if several:
         return f"averages.sampled({marginal}, {tupled(shape)}, {function.arguments()})"
     kind = "smooth" if degree_between_cuts(node.law) else "stepped"

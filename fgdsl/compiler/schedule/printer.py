@@ -51,6 +51,7 @@ class Printer:
     bound: Mapping[Expr, str] = field(default_factory=dict)  # parts that already have a name, and vary
     on_rows: bool = False  # the plate is flattened to some rows, and its indices are bound
     arrays: Mapping[str, str] | None = None  # what the variables stand for, if not for themselves
+    traced: bool = False  # learned inputs can be sent messages
 
     def binding(self, names: Mapping[Expr, str]) -> Printer:
         return replace(self, bound={**self.bound, **names})
@@ -65,6 +66,11 @@ class Printer:
         if self.on_rows:
             return [f"len({self.bound[self.plate[0].expr]})"]
         return [self.context.turns(index) for index in self.plate]
+
+    @property
+    def has_draws(self) -> bool:
+        """Whether parameters stand for draws from their beliefs."""
+        return any(part.variable in self.context.unknowns.parameters for part in self.bound)
 
     def varies(self, expr: Expr) -> bool:
         """Whether its value has leading axes."""
@@ -209,6 +215,12 @@ class Printer:
                 return self._array(expr, expr.value.values)
             case "text":
                 return quoted(expr.value)
+            case "input" if self.traced and expr.value in context.learned:
+                return f"sweep.traced[{quoted(expr.value)}]"
+            case "bilinear":
+                return f"products.Bilinear({self.code(args[0])})"
+            case "plain":
+                return f"plain({self.code(args[0])})"
             case "input":
                 return context.data[expr.value] + ".positions" * context.model.inputs[expr.value].ragged
             case "variable":
@@ -248,7 +260,7 @@ class Printer:
             case "sum":
                 return self._sum(expr)
             case "over":
-                inner = Printer(context, expr.value, arrays=self.arrays)
+                inner = Printer(context, expr.value, arrays=self.arrays, traced=self.traced)
                 shape = tupled([self.code(context.length(dim)) for dim in expr.shape])
                 spread = "{}.broadcast({})" if self._is_linear(expr) else "np.broadcast_to({}, {})"
                 return context.steps.add(expr.text.partition("[")[0], spread.format(inner.code(args[0], ATOM), shape))
@@ -289,6 +301,8 @@ class Printer:
             except DataError as error:
                 raise ModelError(str(error), expr.span) from None
             return self._print(value) if value.op == "number" else (self._array(value, passed), ATOM)
+        if not self.context.unknowns.parameters.isdisjoint(value.variables) and not self.has_draws:
+            return self._print(value)
         if depends_on_u(value):
             sure = value.op == "exp" and check in ("positive", "non_negative")
             return self._print(value) if sure else (f"checks.or_nan({quoted(check)}, {self.code(value)})", ATOM)

@@ -6,34 +6,47 @@ from collections.abc import Iterator, Sequence
 
 import networkx as nx
 
-from fgdsl.compiler.graph.nodes import Gaussian, Node, Potential, Prediction, Site, Table
+from fgdsl.compiler.graph.nodes import Gaussian, Node, Potential, Prediction, Site, Table, Tie
 from fgdsl.compiler.schedule import outputs
 from fgdsl.compiler.schedule.context import Context
-from fgdsl.compiler.schedule.discrete import DiscreteRegion, Leaf, add_constant, is_whole
-from fgdsl.compiler.schedule.gaussian import GaussianRegion
+from fgdsl.compiler.schedule.discrete import Constant, DiscreteRegion, Leaf, is_whole
+from fgdsl.compiler.schedule.fitting import write_fit
 from fgdsl.compiler.schedule.predictions import predict
+from fgdsl.compiler.schedule.reals import Reals
 from fgdsl.compiler.schedule.sites import SiteSteps
 from fgdsl.compiler.schedule.steps import Schedule
+from fgdsl.compiler.schedule.tables import write_table
+from fgdsl.compiler.schedule.ties import TieSteps
 from fgdsl.errors import ModelError
 
 
 def schedule(context: Context, graph: nx.MultiGraph, trimmed: set[str]) -> Schedule:
     """`trimmed` names the variables whose one definition skips the ends of an axis."""
-    _check_task(context, graph)
+    factors = [factor for _, factor in graph.nodes(data="factor") if factor]
+    context.fitting.has_ties = any(isinstance(factor, Tie) for factor in factors)
+    _check_task(context, factors)
     for dim in context.model.dims:
         context.length(dim)
     answers = outputs.Outputs(context, trimmed)
-    for factors, variables in _components(context, graph):
-        _Component(context, factors, variables, answers).write()
-    return context.steps.schedule(answers.result(), context.data.values())
+    for own, variables in _components(context, graph):
+        _Component(context, own, variables, answers).write()
+    if context.has_fit:
+        return context.steps.schedule(write_fit(context, factors, answers), context.data.values())
+    return context.steps.schedule(answers.result()[1], context.data.values())
 
 
-def _check_task(context: Context, graph: nx.MultiGraph) -> None:
+def _check_task(context: Context, factors: list[Node]) -> None:
+    if context.has_fit and context.request.task != "infer":
+        names = ", ".join([*context.learned, *context.unknowns.gridded, *sorted(context.unknowns.parameters)])
+        message = (
+            f"{context.request.task} cannot run yet with {f'the parameters {names}' if names else 'gates or products'}"
+        )
+        raise ModelError(message, hint="Use infer, and then give the parameters' values in the data.")
     variables = [context.model.variables[name] for name in context.unknowns.latent]
     if context.request.task == "filter" and not any(dim.root.chain for v in variables for dim in v.dims):
         hint = "Use infer, or give the unknown a time axis, as in w[0] ~ ...; w[t] = w[t-1]."
         raise ModelError("filter needs a chain, and no unknown depends on an earlier step", hint=hint)
-    for _, factor in graph.nodes(data="factor"):
+    for factor in factors:
         if context.request.task == "most_probable" and isinstance(factor, Site):
             message = "most_probable cannot run yet on real unknowns with a factor that is not Gaussian"
             raise ModelError(message, factor.source.span, "Use infer, which gives their means.")
@@ -64,8 +77,7 @@ class _Component:
         self.context, self.factors, self.answers = context, factors, answers
         real = [name for name in variables if name in context.unknowns.real]
         discrete = [name for name in variables if name in context.unknowns.discrete]
-        has_sites = any(isinstance(node, Site) for node in factors)
-        self.gaussian = GaussianRegion(context, real, has_sites) if real else None
+        self.reals = Reals(context, real, factors)
         self.readers: dict[str, list[Node]] = {name: [] for name in discrete}
         for node in factors:
             for name in {name for port in node.discrete for name in port.variables if name in self.readers}:
@@ -93,17 +105,19 @@ class _Component:
         return self.owners[names[0]] if names else None
 
     def write(self) -> None:
-        context, gaussian, sites = self.context, self.gaussian, []
+        context, reals, sites = self.context, self.reals, []
         for node in self.factors:
             owner = self._owner(node)
             if isinstance(node, Table):
-                owner.add_table(node) if owner else add_constant(context, node)
-            elif gaussian and isinstance(node, Gaussian):
-                gaussian.add_gaussian(node)
-            elif gaussian and isinstance(node, Potential):
-                gaussian.add_potential(node)
-            elif gaussian and isinstance(node, Site):
-                sites.append(SiteSteps(context, node, gaussian, owner))
+                write_table(context, node, owner or Constant(context))
+            elif isinstance(node, Tie):
+                TieSteps(context, node, reals).write(owner or Constant(context))
+            elif isinstance(node, Gaussian):
+                reals.region_of(*node.linear).add_gaussian(node)
+            elif isinstance(node, Potential):
+                reals.region_of(node.projection).add_potential(node)
+            elif isinstance(node, Site):
+                sites.append(SiteSteps(context, node, reals.region_of(node.projection), owner))
         for site in sites:
             site.write_loop()
             if site.node.blur and site.node.blur.source.name in context.unknowns.query:
@@ -111,11 +125,11 @@ class _Component:
                 self.answers.add_piece(site.node.blur.source.name, "np.s_[...]", site.blurred_marginal())
         for node in self.factors:
             if isinstance(node, Prediction) and context.request.task != "most_probable":
-                self.answers.add_prediction(node, *predict(context, node, gaussian, self._owner(node)))
-        for name in gaussian.variables if gaussian else ():
-            assert gaussian
-            self.answers.add_real(name, gaussian)
+                self.answers.add_prediction(node, *predict(context, node, reals, self._owner(node)))
+        for region in reals.regions:
+            for name in region.variables:
+                self.answers.add_real(name, region)
         for name, owner in self.owners.items():
             self.answers.add_discrete(name, owner)
-        for part in (*dict.fromkeys(self.owners.values()), *([gaussian] if gaussian else [])):
+        for part in (*dict.fromkeys(self.owners.values()), *reals.regions):
             part.close()

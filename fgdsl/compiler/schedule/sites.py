@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from fgdsl.compiler.graph.nodes import Site
 from fgdsl.compiler.schedule.context import Context
 from fgdsl.compiler.schedule.discrete import DiscreteRegion, Leaf
 from fgdsl.compiler.schedule.functions import function_of_u, per_row
 from fgdsl.compiler.schedule.gaussian import GaussianRegion, over_plate
 from fgdsl.compiler.schedule.printer import quoted, tupled
+from fgdsl.compiler.semantics.learned import inputs_in
 
 
 class SiteSteps:
@@ -30,6 +33,20 @@ class SiteSteps:
             self._prepare_function()
         if isinstance(other, DiscreteRegion) or (other and node.rule != "probit"):
             region.in_blocks = False
+        if context.learned:
+            self._add_gradient()
+
+    def _add_gradient(self) -> None:
+        node, context, region = self.node, self.context, self.region
+        context.fitting.differenced |= inputs_in(node.body, node.observed, node.blur and node.blur.variance)
+        if node.rule == "censored" or context.unknowns.gridded:
+            context.fitting.differenced |= inputs_in(node.projection)
+        elif inputs_in(node.projection).intersection(context.learned):
+            code = f"gradients.Projection({over_plate(replace(self.printer, traced=True), node.projection)})"
+            factor = self.steps.new(f"{self.name}_factor", code)
+            region.parts.append(f"{factor}.query")
+            belief, site = f"{region.belief}.marginal({factor}.query)", f"{region.loop}.site({self.port})"
+            context.fitting.messages.append(f"*{factor}.messages_from({belief}, {site})")
 
     def _noise(self) -> str:
         assert self.node.blur

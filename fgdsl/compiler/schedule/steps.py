@@ -13,6 +13,7 @@ import networkx as nx
 from fgdsl.compiler.syntax.tree import Statement
 
 _TOKEN = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|(?<![\w.])([^\W\d]\w*)(?!\w|=(?!=))""")
+FUNCTION = "given"  # the code of the step whose names are the parameters of a fit
 RUN_TIME = ("lengths", "options")  # the arguments that every generated function takes after the data
 
 
@@ -37,19 +38,29 @@ class Step:
     def title(self) -> str:
         return self.heading if isinstance(self.heading, str) else self.heading.text
 
+    def flat(self, depth: int) -> Iterator[tuple[Step, int]]:
+        yield self, depth
+
     def __str__(self) -> str:
         targets = ", ".join(self.names)
+        if self.code == FUNCTION:
+            return f"def {FUNCTION}({targets}):"
         return (
             f"for {targets} in {self.code}:" if self.is_loop else f"{targets} = {self.code}" if targets else self.code
         )
 
 
 @dataclass(frozen=True)
-class Loop:
-    """Steps that depend on each other in a cycle."""
+class Block:
+    """A loop, of steps that depend on each other in a cycle; or the function that a fit calls again and again."""
 
     head: Step
-    body: tuple[Step, ...]
+    body: tuple[Step | Block, ...]
+
+    def flat(self, depth: int) -> Iterator[tuple[Step, int]]:
+        yield self.head, depth
+        for item in self.body:
+            yield from item.flat(depth + 1)
 
 
 @dataclass(frozen=True)
@@ -57,13 +68,12 @@ class Schedule(Sequence[Step]):
     """The steps in the order in which they run."""
 
     constants: tuple[Step, ...]  # they need no data, so they run once, when the module is loaded
-    body: tuple[Step | Loop, ...]
+    body: tuple[Step | Block, ...]
     result: str
 
     def _flat(self) -> Iterator[tuple[Step, int]]:
         for item in (*self.constants, *self.body):
-            yield (item if isinstance(item, Step) else item.head), 0
-            yield from ((step, 1) for step in (item.body if isinstance(item, Loop) else ()))
+            yield from item.flat(0)
 
     def __iter__(self) -> Iterator[Step]:
         return (step for step, _ in self._flat())
@@ -75,7 +85,9 @@ class Schedule(Sequence[Step]):
         return sum(1 for _ in self._flat())
 
     def __str__(self) -> str:
-        lines = (f"{n:4}  {'    ' * depth}{step}" for n, (step, depth) in enumerate(self._flat(), 1))
+        lines = (
+            f"{n:4}  {'    ' * depth}{' '.join(str(step).split())}" for n, (step, depth) in enumerate(self._flat(), 1)
+        )
         return "\n".join(line if len(line) <= 120 else f"{line[:117]}..." for line in lines)
 
     __repr__ = __str__
@@ -137,7 +149,7 @@ class Steps:
             read = identifiers(step.code)
             step.needs = [by_name[name] for name in sorted(read.union(step.after)) if name in by_name]
             graph.add_edges_from((need, step) for need in step.needs)
-            if read.isdisjoint(given) and step.names and not step.after:
+            if read.isdisjoint(given) and step.names and not step.after and step.code != FUNCTION:
                 fixed.add(step)
         rank = {step: n for n, step in enumerate(steps)}
         order = list(nx.lexicographical_topological_sort(graph, key=rank.__getitem__))
@@ -151,10 +163,11 @@ class Steps:
         for step in order:
             if step in fixed and all(need in constants for need in step.needs):
                 constants[step] = None
-        return Schedule(tuple(constants), _with_loops(graph, [s for s in order if s not in constants]), result)
+        body = _with_loops(graph, [step for step in order if step not in constants])
+        return Schedule(tuple(constants), _with_function(graph, body), result)
 
 
-def _with_loops(graph: nx.DiGraph, order: list[Step]) -> tuple[Step | Loop, ...]:
+def _with_loops(graph: nx.DiGraph, order: list[Step]) -> tuple[Step | Block, ...]:
     """Gather each strongly connected component into a loop. Whatever lies outside it is thereby hoisted."""
     if not any(step.is_loop for step in order):
         return tuple(order)
@@ -162,4 +175,20 @@ def _with_loops(graph: nx.DiGraph, order: list[Step]) -> tuple[Step | Loop, ...]
     condensed = nx.condensation(graph.subgraph(order))
     members = {part: sorted(steps, key=rank.__getitem__) for part, steps in condensed.nodes(data="members")}
     parts = nx.lexicographical_topological_sort(condensed, key=lambda part: rank[members[part][0]])
-    return tuple(Loop(head, tuple(body)) if body else head for head, *body in map(members.__getitem__, parts))
+    return tuple(Block(head, tuple(body)) if body else head for head, *body in map(members.__getitem__, parts))
+
+
+def _with_function(graph: nx.DiGraph, items: tuple[Step | Block, ...]) -> tuple[Step | Block, ...]:
+    """Gather what depends on a fit's parameters into its function, each step before the first `yield` that needs it."""
+    heads = {(item if isinstance(item, Step) else item.head): item for item in items}
+    function = next((step for step in heads if step.code == FUNCTION), None)
+    if function is None:
+        return items
+    inside = nx.descendants(graph, function)
+    pending = {step: item for step, item in heads.items() if step in inside}
+    body: list[Step | Block] = []
+    for stage in sorted((step for step in pending if step.code.startswith("yield")), key=list(graph).index):
+        needed = nx.ancestors(graph, stage)
+        body += [*(pending.pop(step) for step in list(pending) if step in needed), pending.pop(stage)]
+    outside = [item for step, item in heads.items() if step not in inside and step is not function]
+    return (*outside, Block(function, (*body[:-1], *pending.values(), body[-1])))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import reduce
 
 from fgdsl.compiler.semantics.expressions import (
@@ -32,8 +32,8 @@ def describe(rank: int) -> str:
 class Checker:
     """Holds the model's names while its statements are typed one after another."""
 
-    def __init__(self, names: Names, ranks: Mapping[str, int], given: set[str]) -> None:
-        self.names = names
+    def __init__(self, names: Names, ranks: Mapping[str, int], given: set[str], learned: Collection[str]) -> None:
+        self.names, self.learned = names, learned
         self.dims: list[Dim] = []
         self.indices = {name: self.dim(name, node.span) for name, node in names.indices.items()}
         for name, dim in self.indices.items():
@@ -112,6 +112,9 @@ class Checker:
         if name not in self.constants:
             self.constants[name] = self.value(self.names.defaults[name])
         constant = self.constants[name]
+        if name in self.learned:
+            self.inputs[name] = Input(name, constant.shape, default=constant)
+            return self._name(node)
         return Expr(constant.op, *constant.args, value=constant.value, shape=constant.shape, span=node.span)
 
     def _position(self, node: Node, dim: Dim) -> Expr:

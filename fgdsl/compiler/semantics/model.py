@@ -43,6 +43,7 @@ class Input:
     even: bool = False  # ragged, but used where rows must have one length
     as_number: bool = False
     as_text: bool = False
+    default: Expr | None = None  # where a learned input starts, if the data does not give it
 
 
 @dataclass(frozen=True, eq=False)

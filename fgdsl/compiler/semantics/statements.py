@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Collection
 from functools import reduce
 
 from fgdsl.compiler.semantics import variables
@@ -18,10 +19,10 @@ from fgdsl.errors import ModelError
 from fgdsl.runtime import checks
 
 
-def type_model(names: Names, signature: Signature) -> TypedModel:
+def type_model(names: Names, signature: Signature, learned: Collection[str]) -> TypedModel:
     given = {entry.name: entry for entry in signature}
     ranks = infer_ranks(names, {entry.name: entry.rank for entry in signature})
-    checker = Checker(names, ranks, set(given))
+    checker = Checker(names, ranks, set(given), learned)
     bounds = [statement for statement in names.statements if statement.kind == "index"]
     for statement in bounds:
         bound = statement.arguments["bound"]

@@ -166,7 +166,9 @@ def _unknown_first(left: Any, right: Any) -> tuple[Linear, Floats]:
 def _multiply(left: Any, right: Any) -> Linear:
     unknown, factor = _unknown_first(left, right)
     terms = tuple(Term(v, _scaled(c, factor[..., None]), p) for v, c, p in unknown.terms)
-    return Linear(unknown.shape, terms, unknown.offset if _is_all(unknown.offset, 0) else floats(unknown.offset * factor))
+    return Linear(
+        unknown.shape, terms, unknown.offset if _is_all(unknown.offset, 0) else floats(unknown.offset * factor)
+    )
 
 
 def _dot(left: Any, right: Any) -> Linear:

@@ -33,7 +33,9 @@ class Limits(Protocol):
 class Plan:
     """`ports` await sites from a loop. The form's other ports carry `fixed_sites`."""
 
-    def __init__(self, parts: Sequence[Part], factorize: Collection[str], filtering: bool, backend: str | None) -> None:
+    def __init__(
+        self, parts: Sequence[Part], factorize: Collection[str], filtering: bool, backend: str | None, like: Plan | None
+    ) -> None:
         def only(kind: Any) -> list[Any]:
             return [part for part in parts if isinstance(part, kind)]
 
@@ -50,7 +52,10 @@ class Plan:
             (*self.ports, *self.fixed_sites),
             tuple(only(Query)),
         )
-        self.solver, self._reason = choose(self.form, factorize, filtering, backend)
+        self.solver: Any = like.solver.renewed(self.form) if like and hasattr(like.solver, "renewed") else None
+        self._reason: str = like._reason if like else ""
+        if self.solver is None:
+            self.solver, self._reason = choose(self.form, factorize, filtering, backend)
 
     @property
     def exact(self) -> bool:
@@ -135,9 +140,20 @@ class Solution:
             return self._belief.cavity(port)
 
 
-def plan(*parts: Part, factorize: Collection[str] = (), filtering: bool = False, backend: str | None = None) -> Plan:
-    """`backend` forces "dense", "chain", "sparse" or "factorised"; by default the cheapest exact one is chosen."""
-    return Plan(parts, factorize, filtering, backend)
+def plan(
+    *parts: Part,
+    factorize: Collection[str] = (),
+    filtering: bool = False,
+    backend: str | None = None,
+    memory: dict[str, Plan] | None = None,
+) -> Plan:
+    """`backend` forces "dense", "chain", "sparse" or "factorised"; by default the cheapest exact one is chosen.
+
+    `memory` carries orderings from one plan to the next of the same structure.
+    """
+    memory = {} if memory is None else memory
+    memory["plan"] = Plan(parts, factorize, filtering, backend, memory.get("plan"))
+    return memory["plan"]
 
 
 def _read(part: Part) -> Linear:

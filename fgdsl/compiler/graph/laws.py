@@ -1,0 +1,34 @@
+"""The distribution that a statement gives its target."""
+
+from __future__ import annotations
+
+from fgdsl.compiler.graph import rewrite
+from fgdsl.compiler.graph.projections import is_affine, products
+from fgdsl.compiler.graph.unknowns import Unknowns
+from fgdsl.compiler.semantics.expressions import Expr
+from fgdsl.compiler.semantics.model import Relation
+
+
+def law_of(relation: Relation) -> Expr:
+    """The target's distribution, which for `=` is certain."""
+    value = relation.value
+    if relation.kind == "=":
+        return Expr("distribution", value, value="Certain", shape=value.shape, span=value.span)
+    rate = value.args[0].args[0] if value.value == "Poisson" and value.args[0].op == "check" else None
+    if rate is not None and rate.variables and (log_rate := rewrite.logarithm(rate)).op != "log":
+        return Expr("distribution", log_rate, value="LogPoisson", shape=value.shape, span=value.span)
+    return value
+
+
+def is_gaussian(relation: Relation, unknowns: Unknowns) -> bool:
+    law = law_of(relation)
+    if unknowns.variables[relation.name].states or law.value not in ("Normal", "Certain"):
+        return False
+    return is_affine(law.args[0], unknowns) and all(map(unknowns.is_known, law.args[1:]))
+
+
+def is_tied(law: Expr, unknowns: Unknowns) -> bool:
+    """Whether it is a Normal that a tie can take."""
+    if law.value != "Normal" or not unknowns.is_tabular(law.args[1]) or not is_affine(law.args[0], unknowns.in_ties):
+        return False
+    return law.args[1].args[0].rank < 2 or not products(law.args[0], unknowns)

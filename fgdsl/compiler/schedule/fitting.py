@@ -1,0 +1,89 @@
+"""The function that a fit calls for each choice of the parameters, and the call of that fit."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from textwrap import indent
+
+import networkx as nx
+
+from fgdsl.compiler.graph.nodes import Node, Prediction, Table, Tie
+from fgdsl.compiler.graph.unknowns import FAMILIES
+from fgdsl.compiler.schedule.context import Context
+from fgdsl.compiler.schedule.outputs import Outputs
+from fgdsl.compiler.schedule.printer import Printer, quoted
+from fgdsl.compiler.schedule.steps import FUNCTION
+from fgdsl.compiler.semantics.expressions import is_truth
+
+FINE_GRIDS = {1: 600, 2: 45}  # nodes along each of so many scalars, where a result compares one with something
+
+
+def write_fit(context: Context, factors: Sequence[Node], answers: Outputs) -> str:
+    steps, fitting, unknowns = context.steps, context.fitting, context.unknowns
+    parameters = [name for name in context.arrays if name in unknowns.parameters]
+    for name in parameters:
+        answers.add_parameter(name)
+    if fitting.cut:
+        names = ", ".join(fitting.cut)
+        context.notes.append(f"Variational messages cut the ties between {names}; the log evidence is a lower bound.")
+    log_evidence, posterior = answers.result()
+
+    steps.heading = "All messages, under one choice of the parameters"
+    arguments = [
+        *map(context.data.get, context.learned),
+        *map(context.arrays.get, parameters),
+        *map(context.data.get, unknowns.gridded),
+    ]
+    steps.define(["sweep", "options", *map(str, arguments)], FUNCTION)
+    remembered = [f"({quoted(key)}, {code})" for key, code in fitting.remembered.items()]
+    stages = {
+        "The priors": f"[{', '.join(fitting.priors)}]" if parameters else "",
+        "The evidence": log_evidence,
+        "Messages to the parameters": _listed([*fitting.messages, *remembered]),
+        "Results": posterior,
+    }
+    for steps.heading, code in stages.items():
+        if code:
+            steps.define((), f"yield {code}", after=("sweep", *context.loops * (steps.heading != "The priors")))
+
+    lists = {
+        "learned": list(_learned(context)),
+        "priors": list(_priors(context, factors, parameters)),
+        "grid": list(_grid(context, factors)),
+        "gates": list(map(quoted, dict.fromkeys(fitting.gates))),
+    }
+    keywords = [f"{key}={_listed(items)}" for key, items in lists.items() if items]
+    keywords += ["variational=True"] * bool(parameters or fitting.has_ties)
+    return "fit(\n" + indent("".join(f"{item},\n" for item in (FUNCTION, "options", *keywords)), "    ") + ")"
+
+
+def _listed(items: Sequence[str]) -> str:
+    line = ", ".join(items)
+    return f"[{line}]" if len(line) < 90 else "[" + "".join(f"\n    {item}," for item in items) + "\n]"
+
+
+def _learned(context: Context) -> Iterator[str]:
+    for name, kind in context.learned.items():
+        default = context.model.inputs[name].default
+        start = context.data[name] if default is None else Printer(context).code(default)
+        differenced = ", differenced=True" * bool(name in context.fitting.differenced or context.unknowns.gridded)
+        yield f"points.{kind}({quoted(name)}, {start}{differenced})"
+
+
+def _priors(context: Context, factors: Sequence[Node], parameters: Sequence[str]) -> Iterator[str]:
+    uses = [node.uses for node in factors if isinstance(node, Table | Tie)]
+    groups = nx.greedy_color(nx.Graph(sorted(pair for each in uses for pair in each.pairs)))
+    for name in parameters:
+        is_conjugate = all(each.powers.get(name, {1}) == {1} for each in uses)
+        family = FAMILIES[context.model.variables[name].values] if is_conjugate else "Positive"
+        group = f", group={groups[name]}" if groups.get(name) else ""
+        yield f"Prior(conjugate.{family}, {quoted(name)}, {context.shape(name)}{group})"
+
+
+def _grid(context: Context, factors: Sequence[Node]) -> Iterator[str]:
+    gridded = context.unknowns.gridded
+    truths = [part for node in factors if isinstance(node, Prediction) for part in node.law.parts(is_truth)]
+    for name in gridded:
+        is_compared = any(name in truth.variables for truth in truths)
+        fewest = dict(context.request.grid).get(name) or FINE_GRIDS[len(gridded)] * is_compared
+        yield f"Scalar({quoted(name)}, {quoted(context.model.variables[name].values)}{f', fewest={fewest}' * bool(fewest)})"
