@@ -120,8 +120,10 @@ class NetworkModel(Model):
         self._over_rows: Names | None = None
 
     def _names_for(self, data: Data) -> Names:
-        if not any(data[name].rank for name in data.names if name in self._network.states):
+        columns = [data[name] for name in data.names if name in self._network.states and data[name].rank]
+        if not columns:
             return self._names
+        data.repeat(self._network.states, len(columns[0].values))
         self._over_rows = self._over_rows or resolve(networks.statements(self._network, plated=True))
         return self._over_rows
 

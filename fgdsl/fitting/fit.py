@@ -168,6 +168,8 @@ class _Fit:
             search, before = optimiser.Search(problem, self._evaluate, trial), trial.objective
             search.run(min(left, 100), least, report)
             trial = search.best
+            if _has_collapsed(problem, trial):
+                break
             settled = trial.objective - before < 100 * least or search.slope < 1e-4
             if settled and len(history) <= options.max_fit_iterations:
                 trial = optimiser.escaped(problem, self._evaluate, trial, least)

@@ -22,7 +22,7 @@ from fgdsl.fitting.sweep import State, Sweep
 from fgdsl.runtime.results import Posterior, Real
 from fgdsl.tracing import Flow
 
-DEPTH = 13.0  # nodes whose log weight is this far below the top are the last
+DEPTH = 15.0  # nodes whose log weight is this far below the top are the last
 STRETCH = 3.0  # deviations over which the grid is nearly even
 AGREEMENT = 0.02  # between a grid and its every second node; the finer one errs by about its square
 HALVINGS, MOST_NODES = 3, 5000

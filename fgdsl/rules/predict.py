@@ -68,7 +68,11 @@ def assemble_chances(shape: Shape, states: int, seen: Integers | None, *pieces: 
     for key, piece in pieces:
         probabilities[key] = piece
     if seen is not None:
-        np.copyto(probabilities, seen[..., None] == np.arange(states), where=seen[..., None] >= 0)
+        rows, codes = probabilities.reshape(-1, states), seen.ravel()
+        known = np.flatnonzero(codes >= 0)
+        if len(known) + sum(piece.size for _, piece in pieces) // states > len(codes):  # a piece covers some of them
+            rows[known] = 0
+        rows[known, codes[known]] = 1
     return probabilities
 
 

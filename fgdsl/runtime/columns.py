@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from numbers import Real
@@ -67,6 +67,12 @@ class Data:
     def including(self, values: Mapping[str, Any]) -> Data:
         """With these values in place of its own. They are in the order of their axes already."""
         return Data({name: self._source[key] for name, key in self.names.items()} | dict(values))
+
+    def repeat(self, names: Container[str], count: int) -> None:
+        """Make columns of the scalars among these names."""
+        for name in self.names:
+            if name in names and not self[name].rank:
+                self._columns[name] = Column(np.repeat(self[name].values, count))
 
     def __contains__(self, name: str) -> bool:
         return name in self.names

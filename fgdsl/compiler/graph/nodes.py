@@ -77,6 +77,11 @@ class Table(Node):
     uses: Uses
 
     @property
+    def is_cut(self) -> bool:
+        """Whether it ties a parameter to another unknown."""
+        return bool(self.parameters and (self.ports or self.uses.pairs))
+
+    @property
     def discrete(self) -> tuple[Expr, ...]:
         return self.ports
 

@@ -1,4 +1,6 @@
-"""Decides which scalars go on a grid: as few as make the rest tractable, or spare it overconfident messages."""
+"""Decides which scalars go on a grid: as few as make the rest tractable, or spare it all variational messages
+where those would be overconfident.
+"""
 
 from __future__ import annotations
 
@@ -41,7 +43,9 @@ def treat(
             except ModelError as error:
                 refusal = refusal or error
                 continue
-            if set(_overconfident(*treated)).isdisjoint(candidates):
+            if second_best is None and set(_overconfident(*treated)).isdisjoint(candidates):
+                return treated
+            if not any(isinstance(node, Tie) or (isinstance(node, Table) and node.is_cut) for node in treated[1]):
                 return treated
             second_best = second_best or treated
     if second_best:
@@ -62,6 +66,8 @@ def _overconfident(unknowns: Unknowns, nodes: list[Node]) -> Iterator[str]:
     for node in nodes:
         if isinstance(node, Table | Tie):
             yield from (name for name, powers in node.uses.powers.items() if powers != {1})
+        if isinstance(node, Table) and node.is_cut:
+            yield from node.parameters
         if isinstance(node, Tie):
             if (
                 any(part.indices for part in node.mean.parts(lambda part: part.variable in unknowns.real))

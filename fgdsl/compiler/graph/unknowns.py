@@ -12,6 +12,7 @@ from fgdsl.compiler.semantics.expressions import Expr, subscript
 from fgdsl.compiler.semantics.model import Relation, TypedModel, Variable
 from fgdsl.errors import ModelError
 
+FEW_PORTS = 4  # a derived truth value of so few discrete unknowns is read off their joint belief
 FAMILIES = {"positive": "Gamma", "probability": "Beta", "simplex": "Dirichlet", "definite": "Wishart"}
 
 
@@ -120,7 +121,8 @@ class _Expansions:
         unknown = [other for other in read if other.gaps or not other.observed]
         if variable.values != "binary" or not unknown:
             return True
-        return name not in self.fitted and not all(other.states for other in unknown)
+        is_small = sum(1 for _ in self._body(name).parts(lambda part: part.variable is not None)) <= FEW_PORTS
+        return name not in self.fitted and (is_small or not all(other.states for other in unknown))
 
     def written_out(self, relation: Relation) -> Relation:
         target = relation.target

@@ -129,7 +129,10 @@ class DiscreteRegion:
 
     def add_table(self, node: Table | Tie, weigh: Callable[[Printer], str]) -> Callable[[], str]:
         printer = self.context.printer(node)
-        ports, keywords = self._ports(printer, node.ports), f"label={quoted(node.label)}{self.context.time(printer)}"
+        ports, keywords = (
+            self._ports(printer, node.ports),
+            f"label={quoted(self._label(node))}{self.context.time(printer)}",
+        )
         keys, shared = self._keys(node) if isinstance(node, Table) else ([], False)
         if keys and shared:  # few distinct tables serve the whole plate
             hints = ["which", *(f"{key.base.value}_distinct" for key in keys)]
@@ -141,6 +144,11 @@ class DiscreteRegion:
             inner = self.states(printer, node.ports, varying=not shared)
         table = self._add(f"{node.name}_table", f"discrete.table({weigh(inner)}, {ports}, {keywords})")
         return lambda: f"{self.belief}.counts({table})"
+
+    def _label(self, node: Table | Tie) -> str:
+        """With the observations that it reads, which share the blame if the evidence is impossible."""
+        read = node.log_weight.variables - self.context.unknowns.latent if isinstance(node, Table) else frozenset()
+        return ", ".join(dict.fromkeys([node.label, *sorted(read)]))
 
     def _keys(self, node: Table) -> tuple[list[Expr], bool]:
         """The whole-number data that a table reads, and whether it varies over its plate in no other way."""

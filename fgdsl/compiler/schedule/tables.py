@@ -31,7 +31,7 @@ def write_table(context: Context, node: Table, owner: Owner) -> None:
     context.fitting.messages.append(f"({log_weights}, {counts})")
     if node.name in context.unknowns.parameters and not node.ports:
         context.fitting.priors.append(log_weights)
-    if node.parameters and (node.ports or node.uses.pairs):
+    if node.is_cut:
         cut(context, node)
 
 
