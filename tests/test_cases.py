@@ -27,7 +27,9 @@ def test_the_answer(case):
         name, dot, attribute = key.rpartition(".")
         found = result[name] if dot else result
         found = np.asarray(getattr(found, attribute) if attribute else found, dtype=float)
-        np.testing.assert_allclose(found, np.array(expected, float), case["rtol"], case["atol"], err_msg=key, strict=True)
+        np.testing.assert_allclose(
+            found, np.array(expected, float), case["rtol"], case["atol"], err_msg=key, strict=True
+        )
 
 
 @having("error")
