@@ -12,7 +12,7 @@ from fgdsl.errors import ConvergenceWarning, DataError, Error, InferenceError, M
 
 if TYPE_CHECKING:
     from fgdsl.files.alist import read_alist
-    from fgdsl.message_types import Grid
+    from fgdsl.message_types import Grid, Mixture, Particles, Point
     from fgdsl.model import Model, load, parse
     from fgdsl.program import Program
     from fgdsl.runtime.results import Mode, Posterior
@@ -23,10 +23,13 @@ __all__ = [
     "Error",
     "Grid",
     "InferenceError",
+    "Mixture",
     "Mode",
     "Model",
     "ModelError",
     "OptionError",
+    "Particles",
+    "Point",
     "Posterior",
     "Program",
     "load",
@@ -36,6 +39,9 @@ __all__ = [
 
 _HOMES = {
     "Grid": "message_types",
+    "Mixture": "message_types",
+    "Particles": "message_types",
+    "Point": "message_types",
     "Mode": "runtime.results",
     "Model": "model",
     "Posterior": "runtime.results",

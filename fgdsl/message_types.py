@@ -9,11 +9,42 @@ from fgdsl.errors import OptionError
 
 
 @dataclass(frozen=True)
-class Grid:
+class MessageType:
+    def _require_count(self, value: int, what: str, least: int, most: int) -> None:
+        if not isinstance(value, Integral) or not least <= int(value) <= most:
+            raise OptionError(f"{type(self).__name__} takes from {least} to {most:,} {what}, not {value!r}")
+
+
+@dataclass(frozen=True)
+class Grid(MessageType):
     """Integrate a scalar on a grid, whose range and step find themselves. It has at least `points` nodes."""
 
     points: int = 0
 
     def __post_init__(self) -> None:
-        if not isinstance(self.points, Integral) or not 0 <= self.points <= 2000:
-            raise OptionError(f"a grid takes a whole number of points, up to 2000, not {self.points!r}")
+        self._require_count(self.points, "points", 0, 2000)
+
+
+@dataclass(frozen=True)
+class Point(MessageType):
+    """Maximise over a variable in place of integrating it."""
+
+
+@dataclass(frozen=True)
+class Mixture(MessageType):
+    """Keep a chain's state as a mixture of at most this many Gaussians."""
+
+    components: int = 8
+
+    def __post_init__(self) -> None:
+        self._require_count(self.components, "components", 1, 100_000)
+
+
+@dataclass(frozen=True)
+class Particles(MessageType):
+    """Keep a chain's state as this many weighted draws."""
+
+    count: int = 10_000
+
+    def __post_init__(self) -> None:
+        self._require_count(self.count, "particles", 1, 100_000_000)

@@ -21,7 +21,7 @@ from fgdsl.errors import ModelError, OptionError
 from fgdsl.files import bif, uai
 from fgdsl.files.networks import Network
 from fgdsl.files.text import PathLike, read_text
-from fgdsl.message_types import Grid
+from fgdsl.message_types import MessageType
 from fgdsl.program import Program
 from fgdsl.runtime.columns import Data
 from fgdsl.runtime.options import Options
@@ -74,7 +74,7 @@ class Model:
         query: Selection = None,
         factorize: Selection = None,
         learn: Selection = None,
-        messages: Mapping[str, Grid] | None = None,
+        messages: Mapping[str, MessageType] | None = None,
         **options: Any,
     ) -> Program:
         """The program of `infer`, `filter` or `most_probable` for data of this kind. Options become its defaults."""
@@ -83,7 +83,7 @@ class Model:
             raise OptionError("a program keeps its options as text, so compile takes a seed as rng")
         defaults = tuple((name, _plain(getattr(settings, name))) for name in sorted(options))
         names, wanted = self._names_for(data), None if query is None else _names(query)
-        request = Request(task, wanted, _names(factorize), _names(learn), _gridded(messages))
+        request = Request(task, wanted, _names(factorize), _names(learn), _types(messages))
         program = self._program(names, signature_of(names, data), request, defaults)
         program.interface.ignored(data)
         return program
@@ -145,10 +145,12 @@ def _names(selection: Selection) -> tuple[str, ...]:
     return tuple(dict.fromkeys(map(str, names)))
 
 
-def _gridded(messages: Mapping[str, Grid] | None) -> tuple[tuple[str, int], ...]:
-    if not isinstance(messages or {}, Mapping) or not all(isinstance(kind, Grid) for kind in (messages or {}).values()):
+def _types(messages: Mapping[str, MessageType] | None) -> tuple[tuple[str, MessageType], ...]:
+    if not isinstance(messages or {}, Mapping) or not all(
+        isinstance(kind, MessageType) for kind in (messages or {}).values()
+    ):
         raise OptionError('messages takes a message type for each name, as in {"tau": fgdsl.Grid()}')
-    return tuple((name, kind.points) for name, kind in (messages or {}).items())
+    return tuple((messages or {}).items())
 
 
 def _plain(value: Any) -> Any:

@@ -186,7 +186,7 @@ def _elementwise(ufunc: np.ufunc, *inputs: Any, through: Any = None) -> Any:
 def _rearranged(move: Callable[[Any], Any], array: Any, undo: Callable[[Any], Any] | None = None) -> Any:
     """An operation that only picks and moves entries. Every statistic passes through it."""
 
-    def scatter(g: Floats) -> Floats:
+    def scatter(g: Floats) -> Any:
         places = move(np.arange(array.size).reshape(array.shape))
         return np.bincount(np.ravel(places), g.ravel(), array.size).reshape(array.shape)
 

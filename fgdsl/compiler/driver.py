@@ -21,6 +21,7 @@ from fgdsl.compiler.semantics.names import Names
 from fgdsl.compiler.semantics.signature import Signature
 from fgdsl.compiler.semantics.statements import type_model
 from fgdsl.errors import ModelError, closest
+from fgdsl.message_types import Grid
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ def compile_model(names: Names, signature: Signature, request: Request, options:
     unsettled = check_definitions(names, signature)
     model = type_model(names, signature, request.learn)
     learned, query = kinds_of_learned(model, request.learn), _query(model, request)
-    unknowns, nodes = treat(model, query, request.task == "most_probable", dict(request.grid), request.factorize)
+    unknowns, nodes = treat(model, query, request.task == "most_probable", request.having(Grid), request.factorize)
     graph = build_graph(nodes, unknowns)
 
     context = Context(replace(model, variables=unknowns.variables), unknowns, request, learned)
@@ -53,7 +54,7 @@ def compile_model(names: Names, signature: Signature, request: Request, options:
 
 def _query(model: TypedModel, request: Request) -> list[str]:
     _require_variables(request.factorize, model, "factorize")
-    _require_variables(dict(request.grid), model, "messages")
+    _require_variables(dict(request.messages), model, "messages")
     if request.query is not None:
         _require_variables(request.query, model, "query")
         return list(dict.fromkeys(request.query))

@@ -20,8 +20,9 @@ def describe(compiled: Compiled, interface: Interface, data: Any, options: Mappi
         result = interface(data, **options)
     model, lengths = compiled.model, result.lengths
     progress = f"{'converged' if result.converged else 'did NOT converge'} in {result.iterations} iterations"
+    sources: list[Input | Variable] = [*model.inputs.values(), *model.variables.values()]
     sections = {
-        "Names": [_entry(source, lengths) for source in (*model.inputs.values(), *model.variables.values())],
+        "Names": [_entry(source, lengths) for source in sources],
         "Ranges": [f"{name} < {_length(dim, lengths)}" for name, dim in model.indices.items()],
         "Schedule": str(compiled.schedule).splitlines(),
         "Back ends": result.back_ends or ["none: node rules give every message"],

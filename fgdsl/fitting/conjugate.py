@@ -16,7 +16,7 @@ from fgdsl.arrays import Floats, Shape
 from fgdsl.errors import InferenceError
 from fgdsl.rules import distributions, predict
 from fgdsl.rules.predict import Estimate
-from fgdsl.tracing import INVERSE, LOG, LOG_COMPLEMENT, LOG_DET, MEAN, Source, Statistic, Traced
+from fgdsl.tracing import INVERSE, LOG, LOG_COMPLEMENT, LOG_DET, MEAN, Source, Statistic, Traced, plain
 
 Messages = Mapping[Statistic, Floats]
 
@@ -44,7 +44,7 @@ class Belief:
         return Source(lambda statistic: Traced(self.expected(statistic)))
 
     def entropy(self) -> float:
-        return -float(np.sum(self.law.log_density(self.source).value))
+        return -float(np.sum(plain(self.law.log_density(self.source))))
 
     def estimate(self) -> Estimate:
         return predict.estimate(self.law, self.shape)._replace(quantile=self.quantile)
@@ -52,7 +52,7 @@ class Belief:
     def _count(self, statistic: Statistic) -> Floats:
         return self._positive(self.messages.get(statistic, np.zeros(self.shape)) + 1)
 
-    def _positive(self, values: Floats) -> Floats:
+    def _positive(self, values: Any) -> Floats:
         if not np.all((values > 0) & (values < np.inf)):
             raise InferenceError(f"the posterior of {self.name} is improper")
         return values
@@ -165,7 +165,7 @@ class Wishart(Belief):
         half = -messages.get(MEAN, -np.broadcast_to(np.eye(size), shape))
         self.inverse_scale = half + half.mT
         self._positive(np.linalg.eigvalsh(self.inverse_scale))
-        self.scale = np.linalg.inv(self.inverse_scale)
+        self.scale = np.asarray(np.linalg.inv(self.inverse_scale), float)
         self.law = distributions.Wishart(self.df, self.scale)
 
     def expected(self, statistic: Statistic) -> Floats:

@@ -61,7 +61,8 @@ class _Climb:
         """Go on until this many iterations are done in all."""
         options = self.sweep.problem.options
         left = 0 if self.converged else min(iterations, options.max_fit_iterations) + 1 - len(self.history)
-        for self.sweep, is_plain in islice(self._steps, max(left, 0)):
+        for sweep, is_plain in islice(self._steps, max(left, 0)):
+            self.sweep = sweep
             self.history.append(self.sweep.objective)
             self._progress.tick(self.sweep.objective)
             gain = abs(self.history[-1] - self.history[-2])
@@ -101,7 +102,7 @@ class _Fit:
         posterior.iterations = len(history) - 1 or posterior.iterations
         for point in problem.learned:
             posterior.params[point.name] = value = trial.state.values[point.name]
-            posterior.remarks += point.remarks(np.asarray(value), trial.messages(point))
+            posterior.remarks.extend(point.remarks(np.asarray(value), trial.messages(point)))
         return posterior
 
     def _first_state(self, state: State) -> State:
@@ -141,7 +142,7 @@ class _Fit:
         """Whether quasi-Newton steps should take over."""
         if not (self.problem.learned and self.options.tol) or len(history) < 4:
             return False
-        before, gain = np.diff(history[-3:])
+        before, gain = np.diff(history[-3:]).tolist()
         return gain > 0.2 * before and (len(history) > EM_STEPS or gain < 1e-3 * (history[-1] - history[1]))
 
     def _settled(self, state: State) -> Sweep | None:

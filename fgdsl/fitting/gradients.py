@@ -60,7 +60,7 @@ class Factor:
     def _of_vectors(self, belief: Marginal) -> Seeds:
         spread, length = self.noise.spread, self.error.shape[-1]
         covariance, seen = plain(spread), np.broadcast_to(self.seen, self.error.shape)
-        scales = np.sqrt(covariance.diagonal(0, -2, -1))
+        scales: Floats = np.sqrt(covariance.diagonal(0, -2, -1))
         if (
             not scales.all()
             or np.linalg.cond(covariance / scales[..., None] / scales[..., None, :]).max() > ILL_CONDITIONED
@@ -73,7 +73,7 @@ class Factor:
             precision = np.linalg.inv(np.where(pairs, covariance, np.eye(length))) * pairs
             gain = covariance @ precision
             squares = covariance + gain @ (squares - covariance) @ gain.mT
-        counts = 1.0 * seen.any(axis=-1)
+        counts = np.asarray(seen.any(axis=-1), float)
         seeds = [
             (statistic(spread, INVERSE), Flow(-summed_to(squares * counts[..., None, None], covariance.shape) / 2)),
             (statistic(spread, LOG_DET), Flow(-counts / 2)),

@@ -1,7 +1,7 @@
 """One or two scalars integrated out on a grid, with the rest of the model solved at each node.
 
 The grid lies in log or logit units. It is centred on the mode, scaled by the curvature there, stretched towards the
-tails, and grown until the weights vanish. The trapezoid rule on it converges geometrically, and its step is halved until
+tails, and grown until the weights vanish. The trapezoid rule on it converges geometrically; its step is halved until
 every second node gives the same answer.
 """
 

@@ -34,12 +34,11 @@ def _real(weights: Floats, parts: Sequence[Real]) -> Real:
     var = _average(weights, (part.var + (part.mean - mean) ** 2 for part in parts))
 
     def cov() -> Floats | None:
-        if parts[0].estimate.cov() is None:
+        within: list[Any] = [part.estimate.cov() for part in parts]
+        if within[0] is None:
             return None
         offsets = [part.mean - mean for part in parts]
-        return _average(
-            weights, (p.estimate.cov() + d[..., None] * d[..., None, :] for p, d in zip(parts, offsets, strict=True))
-        )
+        return _average(weights, (own + d[..., None] * d[..., None, :] for own, d in zip(within, offsets, strict=True)))
 
     def draw(rng: np.random.Generator) -> Floats:
         part = parts[rng.choice(len(parts), p=weights)]

@@ -48,6 +48,8 @@ class Search:
     def run(self, iterations: int, least_gain: float, report: Callable[[float], None]) -> None:
         from scipy.optimize import minimize
 
+        last = self.origin.objective
+
         def after_iteration(_: Any) -> None:
             nonlocal last
             gain, last = self.best.objective - last, self.best.objective
@@ -55,7 +57,6 @@ class Search:
             if gain < least_gain:
                 raise StopIteration
 
-        last = self.origin.objective
         options = {"maxiter": iterations, "maxcor": 40, "ftol": 0, "gtol": 1e-9, "maxls": 12}
         minimize(
             self._loss, np.zeros(self.ends[-1]), jac=True, method="L-BFGS-B", callback=after_iteration, options=options
@@ -73,7 +74,7 @@ class Search:
     def _loss(self, z: Floats) -> tuple[float, Floats]:
         trial, free = self._trial(z.copy())
         if trial is None:  # invalid values count as a loss that makes the line search retreat
-            return abs(self.best.objective - self.origin.objective) + 100 * (1 + z @ z), np.zeros_like(z)
+            return abs(self.best.objective - self.origin.objective) + 100 * float(1 + z @ z), np.zeros_like(z)
         gradient = np.concatenate(
             [
                 trial.flows[own.time].slope.ravel()
@@ -82,7 +83,7 @@ class Search:
                 for point, own in zip(self.problem.learned, free, strict=True)
             ]
         )
-        for place in np.flatnonzero(~np.isfinite(gradient)):
+        for place in np.flatnonzero(~np.isfinite(gradient)).tolist():
             gradient[place] = self._difference(z, place, trial.objective)
         if trial.objective >= self.best.objective:
             self.best, self.slope = trial, float(np.linalg.norm(gradient))

@@ -137,7 +137,7 @@ class Definite(Real):
             squares = -messages[INVERSE].slope
             return _ratio((squares + squares.mT) / 2, -count, value)
         squares = -messages[MEAN].slope
-        return np.linalg.inv(_ratio((squares + squares.mT) / 2, count, np.linalg.inv(value)))
+        return np.asarray(np.linalg.inv(_ratio((squares + squares.mT) / 2, count, np.linalg.inv(value))), float)
 
     def chart(self, value: Floats, messages: Messages) -> Chart:
         root, scale = normal.root(value), np.asarray(_deviation(np.abs(_slope(messages, LOG_DET))))[..., None, None]

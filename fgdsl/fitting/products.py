@@ -80,8 +80,10 @@ class Bilinear(NDArrayOperatorsMixin):
         def merged(side: Linear) -> Linear:
             return side[(..., *np.indices(side.shape[-2:]).reshape(2, -1))]
 
+        linear: Any = self.linear
         return Bilinear(
-            np.vecdot(self.linear, np.ones(self.shape[-1])), tuple((merged(u), merged(v)) for u, v in self.pairs)
+            np.vecdot(linear, np.ones(self.shape[-1])),
+            tuple((merged(u), merged(v)) for u, v in self.pairs),
         )
 
 

@@ -33,7 +33,7 @@ class Start:
         return self._guesses[variable]
 
     def table(self, key: str, log_weights: Floats, ports: int, rows: int, data: Any, shared: Sequence[int]) -> Floats:
-        """What stands in for a table during the first sweeps. Along the plate's axes `shared`, the states stay the same."""
+        """What stands in for a table during the first sweeps. The states do not vary along the `shared` axes."""
         states, plate = math.prod(log_weights.shape[:ports]), log_weights.shape[ports:]
         self.rows = max(self.rows, rows)
         if self.number == 0:

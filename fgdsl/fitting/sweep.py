@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -43,7 +43,7 @@ class Prior(NamedTuple):
 
 class State(NamedTuple):
     values: Mapping[str, Any]  # of the learned inputs, and of the scalars on a grid
-    messages: Mapping[tuple[str, Hashable], Floats]  # to each belief by statistic, and what ties remember
+    messages: Mapping[Any, Floats]  # to each belief by statistic, and what ties remember
 
 
 @dataclass

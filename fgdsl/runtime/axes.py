@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -56,9 +55,7 @@ class Extent:
             raise DataError(f"out of range along {self.name}: {self._least[1]}, but {self._exact[1]} (counting from 0)")
         if self.length > MAX_LENGTH:
             reason = (self._exact or self._least)[1]
-            raise DataError(
-                f"{self.name} would be longer than {MAX_LENGTH:,}: {reason}; pass ids as text to use labels"
-            )
+            raise DataError(f"{self.name} would be longer than {MAX_LENGTH:,}: {reason}; pass ids as text instead")
 
     def pool(self, columns: dict[str, Column], along: Sequence[Labels]) -> None:
         """Take labels from the `columns` that subscript this axis, and from the keys of the data that lie `along` it."""
@@ -113,7 +110,7 @@ class Lengths(dict[str, Extent]):
 
     def along(self, *axes: str, starts: Sequence[int] = ()) -> tuple[Along, ...]:
         """The axes of a result, which may leave out the first positions."""
-        return tuple(Along(axis, self[axis].labels, start) for axis, start in zip_longest(axes, starts, fillvalue=0))
+        return tuple(Along(axis, self[axis].labels, starts[n] if n < len(starts) else 0) for n, axis in enumerate(axes))
 
     def fix(self, axis: str, length: Any, text: str) -> int:
         """The model gives this axis the length `text`, which depends on the data."""

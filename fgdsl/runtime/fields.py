@@ -76,7 +76,7 @@ class Input(Field):
 def _total(values: Floats) -> float:
     """Not finite if any value is not, and the quickest way to find that out."""
     flat = values.ravel("K") if values.flags.forc else None
-    return values.sum() if flat is None else flat @ flat
+    return float(values.sum() if flat is None else flat @ flat)
 
 
 class Text(Field):
@@ -143,7 +143,7 @@ class Ragged(Positions):
     def decode(self, column: Column, lengths: Lengths) -> Rows:
         values, counts, width = column.values, column.row_lengths, column.width
         if counts is None and self._marks(column):
-            values, counts, width = np.nonzero(values)[1], np.count_nonzero(values, axis=1), values.shape[1]
+            values, counts, width = np.argwhere(values)[:, 1], np.count_nonzero(values, axis=1), values.shape[1]
         if width is not None:
             lengths[self.into].exactly(width, f"{self.name} has {width} columns")
         if counts is None:

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 
 from fgdsl.errors import OptionError, closest
 
+_WHOLE, _NUMBER = (int, np.integer), (int, float, np.integer, np.floating)
+
 # For each option: the test, and what it expects.
 _VALID: dict[str, tuple[Any, str]] = {
-    "tol": (lambda x: isinstance(x, Real) and 0 <= x < float("inf"), "a number from 0 up"),
-    "max_iterations": (lambda x: isinstance(x, Integral) and x > 0, "a whole number from 1 up"),
-    "damping": (lambda x: x is None or (isinstance(x, Real) and 0 <= x < 1), "in [0, 1)"),
+    "tol": (lambda x: isinstance(x, _NUMBER) and 0 <= x < float("inf"), "a number from 0 up"),
+    "max_iterations": (lambda x: isinstance(x, _WHOLE) and x > 0, "a whole number from 1 up"),
+    "damping": (lambda x: x is None or (isinstance(x, _NUMBER) and 0 <= x < 1), "in [0, 1)"),
     "ep": (lambda x: x in ("auto", "robust", "plain"), '"auto", "robust" or "plain"'),
     "rng": (
-        lambda x: isinstance(x, np.random.Generator) or (isinstance(x, Integral) and x >= 0),
+        lambda x: isinstance(x, np.random.Generator) or (isinstance(x, _WHOLE) and x >= 0),
         "a seed or Generator",
     ),
     "progress": (lambda x: x in (None, True, False), "True or False"),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from fgdsl.compiler.graph.nodes import Node
 from fgdsl.compiler.graph.unknowns import Unknowns
@@ -12,6 +13,9 @@ from fgdsl.compiler.schedule.steps import Steps
 from fgdsl.compiler.semantics.expressions import Dim, Expr, Index, apply, number
 from fgdsl.compiler.semantics.model import TypedModel
 from fgdsl.errors import ModelError, OptionError
+from fgdsl.message_types import MessageType
+
+Kind = TypeVar("Kind", bound=MessageType)
 
 
 @dataclass(frozen=True)
@@ -22,7 +26,12 @@ class Request:
     query: tuple[str, ...] | None = None  # by default every variable that is not wholly observed
     factorize: tuple[str, ...] = ()
     learn: tuple[str, ...] = ()
-    grid: tuple[tuple[str, int], ...] = ()  # scalars to integrate on a grid, with the fewest nodes along each
+    messages: tuple[tuple[str, MessageType], ...] = ()
+    method: str = "messages"
+
+    def having(self, kind: type[Kind]) -> dict[str, Kind]:
+        """The variables for which this message type is asked."""
+        return {name: each for name, each in self.messages if isinstance(each, kind)}
 
     def __post_init__(self) -> None:
         if self.task not in ("infer", "filter", "most_probable"):
@@ -97,7 +106,7 @@ class Context:
         if not sizes and (dim.literal is not None or not dim.from_data):
             return number(dim.at_least if dim.literal is None else dim.literal)
         axis, printer = quoted(dim.name), Printer(self)
-        names = [self.steps.reserve(f"n_{dim.name}") for _ in sizes or [None]]
+        names = [self.steps.reserve(f"n_{dim.name}") for _ in range(len(sizes) or 1)]
         if dim.from_data:  # a size may be this very length, spelled another way
             self._lengths[dim] = Expr("named", value=f"lengths.of({axis})")
         codes = [f"lengths.fix({axis}, {printer.code(size)}, {quoted(span.excerpt)})" for size, span in sizes]

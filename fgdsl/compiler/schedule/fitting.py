@@ -14,6 +14,7 @@ from fgdsl.compiler.schedule.outputs import Outputs
 from fgdsl.compiler.schedule.printer import Printer, quoted
 from fgdsl.compiler.schedule.steps import FUNCTION
 from fgdsl.compiler.semantics.expressions import is_truth
+from fgdsl.message_types import Grid
 
 FINE_GRIDS = {1: 600, 2: 45}  # nodes along each of so many scalars, where a result compares one with something
 
@@ -85,5 +86,6 @@ def _grid(context: Context, factors: Sequence[Node]) -> Iterator[str]:
     truths = [part for node in factors if isinstance(node, Prediction) for part in node.law.parts(is_truth)]
     for name in gridded:
         is_compared = any(name in truth.variables for truth in truths)
-        fewest = dict(context.request.grid).get(name) or FINE_GRIDS[len(gridded)] * is_compared
-        yield f"Scalar({quoted(name)}, {quoted(context.model.variables[name].values)}{f', fewest={fewest}' * bool(fewest)})"
+        fewest = context.request.having(Grid).get(name, Grid()).points or FINE_GRIDS[len(gridded)] * is_compared
+        values = quoted(context.model.variables[name].values)
+        yield f"Scalar({quoted(name)}, {values}{f', fewest={fewest}' * bool(fewest)})"

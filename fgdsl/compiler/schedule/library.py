@@ -8,7 +8,7 @@ LIBRARY = {
         "fgdsl.fitting.fit": "fit",
         "fgdsl.fitting.grid": "Scalar",
         "fgdsl.fitting.sweep": "Prior",
-        "fgdsl.regions": "discrete gaussian",
+        "fgdsl.regions": "discrete gaussian sequential",
         "fgdsl.rules": "averages equality interval mixture noise normal piecewise plates predict probit quadrature",
         "fgdsl.rules.distributions": "Bernoulli Beta Binomial Categorical Certain Dirichlet Flip Gamma Laplace Logit "
         "LogPoisson Normal Poisson Probit StudentT Wishart",

@@ -288,7 +288,8 @@ class Printer:
         if self._is_linear(expr):
             code = self.code(summed)
             for dim in reversed(summed.shape):
-                code = f"np.vecdot({code}, {self.truth(mask[0]) if mask else f'np.ones({self.code(self.context.length(dim))})'})"
+                weights = self.truth(mask[0]) if mask else f"np.ones({self.code(self.context.length(dim))})"
+                code = f"np.vecdot({code}, {weights})"
             return code
         code = self.code(apply("ifelse", mask[0], summed, ZERO) if mask else summed)
         return f"np.sum({code}, axis={-1 if summed.rank == 1 else tuple(range(-summed.rank, 0))})"

@@ -29,7 +29,7 @@ class Reals:
         return self.regions_of(*exprs)[0]
 
     def tie(self, printer: Printer, name: str, mean: Expr, own: Sequence[Dim], full: bool) -> tuple[str, str]:
-        """The name of a tie with this mean, for values with these axes of their `own`; and the belief in its queries."""
+        """The name of a tie with this mean, for values with these `own` axes; and the belief in its queries."""
         regions, axes = self.regions_of(mean), f", axes={len(own)}" * bool(own)
         wrapped = {
             each: each.with_args(Expr("bilinear", each.args[0], shape=each.args[0].shape), each.args[1])

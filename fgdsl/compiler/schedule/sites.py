@@ -38,7 +38,7 @@ class SiteSteps:
 
     def _add_gradient(self) -> None:
         node, context, region = self.node, self.context, self.region
-        context.fitting.differenced |= inputs_in(node.body, node.observed, node.blur and node.blur.variance)
+        context.fitting.differenced |= inputs_in(node.body, node.observed, node.blur.variance if node.blur else None)
         if node.rule == "censored" or context.unknowns.gridded:
             context.fitting.differenced |= inputs_in(node.projection)
         elif inputs_in(node.projection).intersection(context.learned):

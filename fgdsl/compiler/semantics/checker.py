@@ -95,7 +95,8 @@ class Checker:
             where = (
                 " in the data" if base.op == "input" or (base.variable and self.variables[base.value].observed) else ""
             )
-            message = f"{node.base.span.excerpt} is {describe(base.rank)}{where}, but has {count} subscript{'s' * (count > 1)} here"
+            subscripts = f"{count} subscript{'s' * (count > 1)}"
+            message = f"{node.base.span.excerpt} is {describe(base.rank)}{where}, but has {subscripts} here"
             raise ModelError(message, node.span)
         positions = (self._position(position, dim) for position, dim in zip(node.positions, base.shape, strict=False))
         return subscript(base, *positions, span=node.span)
@@ -142,7 +143,7 @@ class Checker:
         return Expr("position", position, value=(dim, node.span.excerpt), shape=position.shape, span=node.span)
 
     def _shifted(self, node: Node, dim: Dim, reach: Expr) -> Expr | None:
-        """`t`, `t - 1` or `t + lag`, if that is what the node is. The statement holds where it + `reach` is in range."""
+        """`t`, `t - 1` or `t + lag`, if the node is one. The statement holds where it + `reach` is in range."""
         terms = summands(node)
         indices = [term for sign, term in terms if sign > 0 and isinstance(term, Name) and term.name in self.indices]
         if len(indices) != 1:
@@ -223,7 +224,7 @@ class Checker:
             return self._diag(args[0], span)
         if function in ("sum", "xor") and len(args) == 1:
             if not args[0].shape:
-                hint = f"Write {function}(x) for all of x, or {function}(x[i, :]) for a row; an index repeats the statement."
+                hint = f"Write {function}(x) for all of x, or {function}(x[i, :]) for a row."
                 raise ModelError(f"{function} of a single scalar", span, hint)
             return Expr("sum" if function == "sum" else "odd", args[0], *_masks(args[0]), span=span)
         shape = max((arg.shape for arg in args), key=len)

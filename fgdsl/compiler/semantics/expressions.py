@@ -28,7 +28,7 @@ The rest are the language's operators and functions, with `@` resolved to dot, m
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any, NamedTuple
@@ -95,7 +95,7 @@ class Expr:
         self,
         op: str,
         *args: Expr,
-        value: Hashable = None,
+        value: Any = None,
         shape: tuple[Dim, ...] = (),
         span: Span | None = None,
     ) -> None:

@@ -33,7 +33,7 @@ def inputs_in(*exprs: Expr | None) -> set[str]:
 
 def _require_learnable(model: TypedModel, name: str) -> None:
     if name in model.variables:
-        hint = f"Its posterior is computed anyway. To fit it as a number, remove its statement and give {name} in the data."
+        hint = f"It gets a posterior anyway. To fit it as a number, remove its statement and give {name} in the data."
         raise ModelError(f"learn names {name}, which is a variable and no input", model.variables[name].span, hint)
     if name not in model.inputs:
         match = closest(name, model.inputs)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 
 import numpy as np
 
@@ -62,10 +63,9 @@ class Form:
     @cached_property
     def starts(self) -> dict[Variable, int]:
         """The number of each variable's first unknown."""
-        ends = np.cumsum([variable.size for variable in self.variables])
-        return {variable: int(end) - variable.size for variable, end in zip(self.variables, ends, strict=True)}
+        return dict(zip(self.variables, accumulate((v.size for v in self.variables), initial=0), strict=False))
 
-    @property
+    @cached_property
     def size(self) -> int:
         return sum(variable.size for variable in self.variables)
 
