@@ -1,8 +1,9 @@
 """Any function of one Gaussian real, by quadrature that adapts to the tilted density.
 
-A row goes through rules of rising cost until one passes its own error check: Gauss-Hermite points on the cavity,
-a uniform grid that follows the tilted density, and adaptive panels. Functions are called with u of shape (Q, m) and
-their parameters cut to the same m rows. `cuts`, (C, n) or (C, 1) in any order, mark known kinks, jumps and peaks.
+A row goes through rules of rising cost until one passes its own error check: a few Gauss-Hermite points on the
+cavity, many such points, a uniform grid that follows the tilted density, and adaptive panels. Functions are called with
+u of shape (Q, m) and their parameters cut to the same m rows. `cuts`, (C, n) or (C, 1) in any order, mark known kinks,
+jumps and peaks.
 """
 
 from __future__ import annotations
@@ -22,8 +23,9 @@ from fgdsl.rules.quadrature_panels import FURTHEST, integrate
 
 Stage = Callable[[Integrand], tuple[Floats, Mask]]
 
-CHUNK = 2048  # rows for the Hermite rule at once; the dearer rules take fewer
+CHUNK = 4096  # rows for the Hermite rule at once; the dearer rules take fewer
 DEAR_CHUNK = 384
+FEW_ROWS = 300  # for which the calls of a cheaper rule cost more than its points save
 CUT_REACH = 8.0  # deviations; a nearer cut needs panels
 AROUND_CUT = np.array([[-2.0], [-1.0], [1.0], [2.0]]) / 8  # deviations
 HORIZON = np.array([-54.0, 54.0])  # deviations; beyond them the square of no float has any weight
@@ -37,14 +39,15 @@ def tilt(cavity: Moments, log_factor: Callable[..., Any], *parameters: Any, cuts
     factor = _integrand(cavity, log_factor, parameters, cuts)
     if cuts is not None:
         factor = _without_gentle_cuts(factor)
-    return Tilted(*_escalate(factor, 4, _first_tilt, [_grid_tilt, _weightless_tilt, _panel_tilt]))
+    tilted = _escalate(factor, 4, _TILTS if factor.size > FEW_ROWS else _TILTS[1:])
+    return Tilted(tilted[0], tilted[1], tilted[2], tilted[3])
 
 
 def moments(cavity: Moments, conditional: Callable[..., Any], *parameters: Any, cuts: Floats | None = None) -> Moments:
     """The moments of a quantity that has the (mean, variance) conditional(u, *parameters). Overflow gives infinity."""
     quantity = _integrand(cavity, conditional, parameters, cuts)
     grids: list[Stage] = [partial(_fixed_moments, grid) for grid in smooth.NORMAL_GRIDS]
-    return Moments(*_escalate(quantity, 2, _first_moments, [*grids, _panel_moments]))
+    return Moments(*_escalate(quantity, 2, [_first_moments, *grids, _panel_moments]))
 
 
 def _integrand(
@@ -76,21 +79,26 @@ def _either_side(cuts: Floats, sd: Floats) -> Floats:
     return np.vstack([cuts - nudge, cuts + nudge])
 
 
-def _escalate(integrand: Integrand, fields: int, first: Stage, dearer: list[Stage]) -> Floats:
-    results, done = np.empty((fields, integrand.size)), np.empty(integrand.size, dtype=bool)
-    with np.errstate(all="ignore"):
+@np.errstate(all="ignore")
+def _escalate(integrand: Integrand, fields: int, stages: list[Stage]) -> Floats:
+    if 0 < integrand.size <= CHUNK:
+        results, done = stages[0](integrand)
+    else:
+        results, done = np.empty((fields, integrand.size)), np.empty(integrand.size, dtype=bool)
         for chunk, part in integrand.chunks(CHUNK):
-            results[:, chunk], done[chunk] = first(part)
-        for rule in dearer:
-            (pending,) = (~done).nonzero()
-            for start in range(0, len(pending), DEAR_CHUNK):
-                rows = pending[start : start + DEAR_CHUNK]
-                results[:, rows], done[rows] = rule(integrand.take(rows))
+            results[:, chunk], done[chunk] = stages[0](part)
+    for rule in stages[1:]:
+        if np.count_nonzero(done) == len(done):
+            break
+        (pending,) = (~done).nonzero()
+        for start in range(0, len(pending), DEAR_CHUNK):
+            rows = pending[start : start + DEAR_CHUNK]
+            results[:, rows], done[rows] = rule(integrand.take(rows))
     return results
 
 
-def _first_tilt(factor: Integrand) -> tuple[Floats, Mask]:
-    tilted, passed = smooth.hermite_tilt(factor)
+def _hermite_tilt(rule: smooth.Hermite, factor: Integrand) -> tuple[Floats, Mask]:
+    tilted, passed = smooth.hermite_tilt(rule, factor)
     if factor.cuts.size:
         passed &= _clear_of_cuts(factor, tilted[0])
     (rows,) = factor.certain().nonzero()
@@ -130,6 +138,15 @@ def _panel_tilt(factor: Integrand) -> tuple[Floats, Mask]:
     var = factor.sd**2
     shrink = total.var / var
     return np.array([total.log_mass, total.shift / var, (1 - shrink) / var, shrink]), np.ones(factor.size, dtype=bool)
+
+
+_TILTS: list[Stage] = [
+    partial(_hermite_tilt, smooth.FEW_POINTS),
+    partial(_hermite_tilt, smooth.MANY_POINTS),
+    _grid_tilt,
+    _weightless_tilt,
+    _panel_tilt,
+]
 
 
 def _far_from_cuts(integrand: Integrand) -> Mask:

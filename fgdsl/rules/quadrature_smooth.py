@@ -35,6 +35,20 @@ class Grid(NamedTuple):
         return Grid(powers, np.vstack([powers.T * rule.weights, rule.checks]))
 
 
+class Hermite(NamedTuple):
+    """A rule under the normal density, in the same way."""
+
+    powers: Floats  # (Q, 2): 1 and x at the nodes
+    sums: Floats  # (3 + checks, Q): give the means of 1, x and x² − 1, and the checks
+    centre: int  # the node at 0
+
+    @staticmethod
+    def of(rule: Rule) -> Hermite:
+        polynomials = hermite_e.hermevander(rule.nodes, 2)
+        sums = np.vstack([polynomials.T * rule.weights, rule.checks])
+        return Hermite(np.array(polynomials[:, :2], dtype=float, order="C"), sums, int(np.abs(rule.nodes).argmin()))
+
+
 def _hermite_rule() -> Rule:
     """Gauss-Hermite nodes, whose interpolating polynomial must predict a probe in each far tail."""
     nodes, weights = hermite_e.hermegauss(ORDER)
@@ -42,6 +56,14 @@ def _hermite_rule() -> Rule:
     predict = np.vander(probes, ORDER) @ np.linalg.inv(np.vander(nodes))
     checks = np.hstack([predict, -np.eye(2)]) / 1e-4
     return Rule(np.append(nodes, probes), np.append(weights / weights.sum(), [0.0, 0.0]), checks)
+
+
+def _fine_hermite_rule(order: int) -> Rule:
+    """Gauss-Hermite nodes, whose interpolating polynomial must all but lack its highest terms."""
+    nodes, weights = hermite_e.hermegauss(order)
+    weights /= weights.sum()
+    highest = hermite_e.hermevander(nodes, order - 1).T[-3:]
+    return Rule(nodes, weights, highest * weights / np.sqrt(highest**2 @ weights)[:, None] / 1e-7)
 
 
 def _grid_rule(reach: float, points: int) -> Rule:
@@ -65,8 +87,7 @@ def _under_normal(rule: Rule) -> Rule:
 
 ORDER = 11
 HERMITE = _hermite_rule()
-CENTRE = ORDER // 2  # the Hermite node at 0
-HERMITE_SUMS = np.vstack([hermite_e.hermevander(HERMITE.nodes, 2).T * HERMITE.weights, HERMITE.checks])
+FEW_POINTS, MANY_POINTS = Hermite.of(HERMITE), Hermite.of(_fine_hermite_rule(41))
 
 REACH = 8.0
 GRID, FINE_GRID = Grid.of(_grid_rule(REACH, 65)), Grid.of(_grid_rule(REACH, 193))
@@ -82,24 +103,24 @@ DERIVATIVES = [polynomial.polyval(HERMITE.nodes[:-2], polynomial.polyder(np.eye(
 RESCALINGS = 16  # of the stencil, for one row
 
 
-def hermite_tilt(factor: Integrand) -> tuple[Floats, Mask]:
-    """For a factor that changes little across the cavity."""
+def hermite_tilt(rule: Hermite, factor: Integrand) -> tuple[Floats, Mask]:
+    """For a factor that is smooth on the cavity's scale."""
     mean, sd = factor.mean, factor.sd
-    values = factor.at(factor.points(HERMITE.nodes))
-    level = values[CENTRE]
+    values = factor.at(rule.powers.dot(np.array([mean, sd])))
+    level = values[rule.centre]
     relative = values - level
-    sums = HERMITE_SUMS @ np.expm1(relative, out=relative)
-    mass = 1 + sums[0]
-    shift, second = sums[1] / mass, sums[2] / mass
-    narrowing = shift * shift - second
-    tilted = np.array([level + np.log1p(sums[0]), shift / sd, narrowing / (sd * sd), 1 - narrowing])
-    misfit = np.abs(sums[3]) + np.abs(sums[4])
-    passed = misfit <= np.minimum(1, 100 * (np.abs(shift) + np.abs(second)))
+    sums = rule.sums.dot(np.expm1(relative, out=relative))
+    excess = sums[0]
+    sums = sums[1:] / (1.0 + excess)
+    shift, sizes = sums[0], np.abs(sums)
+    square, bend, misfit = shift * shift, sizes[1], np.add.reduce(sizes[2:])
+    narrowing, slope = square - sums[1], shift / sd
+    tilted = np.array([level + np.log1p(excess), slope, narrowing / (sd * sd), 1.0 - narrowing])
+    passed = misfit <= np.minimum(1.0, 100.0 * (sizes[0] + bend))
 
-    rounding = np.abs(level) + np.abs(mean * tilted[1])
-    faint = (shift * shift + np.abs(second) < 1e-6 * rounding) | (sd < 1e-8 * (1 + np.abs(mean)))
-    (rows,) = (faint & (misfit <= 1)).nonzero()
-    if len(rows):
+    distance = np.abs(mean)
+    faint = (square + bend < 1e-6 * (np.abs(level) + distance * np.abs(slope))) | (sd < 1e-8 * (1.0 + distance))
+    if np.count_nonzero(faint) and len(rows := np.flatnonzero(faint & (misfit <= 1))):
         derivatives, found = _stencil_derivatives(factor.take(rows))
         tilted[1:, rows[found]] = derivatives[:, found]
         passed[rows[found]] = True

@@ -70,7 +70,7 @@ def _fitted(field: Field, column: Column) -> Column:
             f"{field.name} has {column.rank} axes, but this program was compiled for {len(field.axes)}; "
             "compile the model for this data"
         )
-    if isinstance(field, Observed) and not field.gaps and column.missing.any():
+    if isinstance(field, Observed) and not field.gaps and column.values.dtype.kind in "fO" and column.missing.any():
         raise DataError(
             f"{field.name} has missing values, but this program was compiled for complete data; "
             "compile the model for this data"

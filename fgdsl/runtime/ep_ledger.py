@@ -93,8 +93,8 @@ class Ledger:
         """Record what the rules said of a block, and give the sites that this asks for."""
         for port, tilted in block.tilted.items():
             site = matched(block.cavity(port), tilted, negative_share)
-            log_weight = float(tilted.log_weight.sum())
-            if not math.isfinite(log_weight + np.vdot(site.weighted_mean, site.weighted_mean)):
+            log_weight = float(np.add.reduce(tilted.log_weight))
+            if not math.isfinite(log_weight + site.weighted_mean.dot(site.weighted_mean)):
                 raise _refusal(port, block.rows(port), tilted, site)
             self.log_weights[port] += log_weight
             if port not in self.informative and any(map(np.count_nonzero, site)):

@@ -11,11 +11,11 @@ import numpy as np
 from fgdsl.arrays import Floats
 from fgdsl.errors import InferenceError
 from fgdsl.regions.gaussian.belief import Belief, Improper
-from fgdsl.regions.gaussian.dense import DenseSolver
+from fgdsl.regions.gaussian.dense import DenseBelief, DenseSolver
 from fgdsl.regions.gaussian.plan import Plan
 from fgdsl.rules.messages import Moments, Site
 from fgdsl.runtime.ep_ledger import Block, Ledger
-from fgdsl.runtime.ep_sites import deviation, largest, log_overlap, product, smallest, usable
+from fgdsl.runtime.ep_sites import deviation, is_finite, largest, log_overlap, product, smallest, usable
 from fgdsl.runtime.ep_steps import Fallback, Mixer, remaining_error
 
 ROWS = 16384  # handed to the rules at a time
@@ -63,7 +63,8 @@ class _State:
 class Sweeper:
     def __init__(self, plan: Plan, ledger: Ledger, blocks: bool) -> None:
         self.plan, self.ledger, self.options = plan, ledger, ledger.options
-        self._parts = max(1, -(-ledger.size // ROWS)) if blocks else 1
+        parts = max(1, -(-ledger.size // ROWS)) if blocks else 1
+        self._stretches = [ledger.stretch(part, parts) for part in range(parts)]
         self._mixer = Mixer()
         self._narrowest = math.inf
 
@@ -84,7 +85,7 @@ class Sweeper:
                 state, steps[-1] = shorter, previous.distance(shorter)
                 continue
             previous = state
-            state, hindered = self._advanced(state, target, residual, bool(steps) and steps[-1] < SHORT_STEP)
+            state, hindered = self._advanced(state, target, residual, steps)
             step = previous.distance(state)
             if step > NARROWING**0.5 and (gentler := self._without_collapse(previous, state)):
                 state = gentler
@@ -139,9 +140,12 @@ class Sweeper:
         raise Improper
 
     def _state(self, sites: Floats) -> _State | None:
+        ports = self.plan.ports
         try:
             belief = self.plan.given(self.ledger.split(sites))
-            cavities = [belief.cavity(port) for port in self.plan.ports] or [Moments(*sites)]
+            if isinstance(belief, DenseBelief) and len(ports) == 1 and (found := belief.divided(ports[0])):
+                return _State(sites, belief, *found, deviation(found[1])) if is_finite(found[0]) else None
+            cavities = [belief.cavity(port) for port in ports] or [Moments(*sites)]
         except Improper:
             return None
         site = Site(sites[0], sites[1])
@@ -156,8 +160,7 @@ class Sweeper:
         ledger, target = self.ledger, state.sites.copy()
         ledger.begin_sweep()
         ledger.cavity = state.cavity
-        for part in range(self._parts):
-            stretch = ledger.stretch(part, self._parts)
+        for stretch in self._stretches:
             yield (block := ledger.block(stretch))
             for port, site in ledger.proposals(block, ledger.negative_share):
                 target[0, stretch[port]], target[1, stretch[port]] = site
@@ -174,12 +177,13 @@ class Sweeper:
         self._mixer.shorten()
         return self._state((previous.sites + state.sites) / 2)
 
-    def _advanced(self, state: _State, target: Floats, residual: Floats, linear: bool) -> tuple[_State, bool]:
+    def _advanced(self, state: _State, target: Floats, residual: Floats, steps: list[float]) -> tuple[_State, bool]:
         """The boldest step towards `target` that leaves everything proper, and whether that held it back."""
         if self.options.damping is not None:
             share = 1 - self.options.damping
         else:
-            mixed = self._mixer.extrapolated(target, residual, linear and self.plan.exact)
+            linear = bool(steps) and steps[-1] < SHORT_STEP and self.plan.exact
+            mixed = self._mixer.extrapolated(target, residual, linear)
             if mixed is not None and self.ledger.negative_share == 0:
                 mixed = np.where(mixed[0] > 0, mixed, target)
             # A step against the residual would head for an unstable fixed point, or the ghost of one.

@@ -56,8 +56,12 @@ def smallest(values: Floats) -> float:
     return values.item(values.argmin()) if len(values) else 0.0
 
 
+def is_finite(cavity: Moments) -> bool:
+    return math.isfinite(cavity.var.dot(cavity.mean))
+
+
 def is_proper(cavity: Moments) -> bool:
-    return smallest(cavity.var) >= 0 and math.isfinite(np.vdot(cavity.var, cavity.mean))
+    return smallest(cavity.var) >= 0 and is_finite(cavity)
 
 
 def usable(cavity: Moments, site: Site) -> Moments | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -67,7 +68,7 @@ class Input(Field):
 
     def decode(self, column: Column, lengths: Lengths) -> Floats:
         values = np.asarray(self._numbers(column), dtype=float)
-        if not np.isfinite(_total(values)):
+        if not math.isfinite(_total(values)):
             self._complete(Column(values))
             refuse(np.isinf(values), values, self.name, "a finite number")
         return values[()]
@@ -76,7 +77,7 @@ class Input(Field):
 def _total(values: Floats) -> float:
     """Not finite if any value is not, and the quickest way to find that out."""
     flat = values.ravel("K") if values.flags.forc else None
-    return float(values.sum() if flat is None else flat @ flat)
+    return float(values.sum() if flat is None else flat.dot(flat))
 
 
 class Text(Field):
@@ -203,10 +204,16 @@ class Binary(Observed):
 
     def decode(self, column: Column, lengths: Lengths) -> Any:
         values = self._numbers(column)
+        if values.dtype.kind in "biu" and _are_bits(values):
+            return values.astype(np.intp, copy=False)[()]
         true = values == 1
         false = values == (-1 if values.dtype.kind in "if" and (values == -1).any() and not (values == 0).any() else 0)
         refuse(~(true | false | column.missing), values, self.name, "a binary value: all 0/1, all -1/+1 or booleans")
         return (np.where(column.missing, -1, true) if self.gaps else true.astype(np.intp))[()]
+
+
+def _are_bits(whole_numbers: Array) -> bool:
+    return whole_numbers.dtype == bool or not np.count_nonzero(whole_numbers >> 1)
 
 
 @dataclass(frozen=True)

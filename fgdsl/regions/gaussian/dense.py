@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cached_property
 
@@ -18,6 +18,7 @@ from fgdsl.regions.gaussian.dense_joint import Joint, Product, multiply
 from fgdsl.regions.gaussian.dense_rows import BLOCK_ROWS, Block, Design, cost_of
 from fgdsl.regions.gaussian.factors import Form, Port, Query
 from fgdsl.regions.gaussian.independent import log_peak, precision_of, residuals
+from fgdsl.regions.gaussian.linear import Linear
 from fgdsl.rules.messages import Marginal, Moments, Site
 
 Sited = list[tuple[Design, Site]]
@@ -47,7 +48,7 @@ class DenseSolver:
 
     def __init__(self, form: Form, flops: float) -> None:
         self.form, self.cost = form, flops
-        self.designs = {port: Design(port.projection, form) for port in form.ports}
+        self.designs = {port: Design(port.projection, form, swept=True) for port in form.ports}
 
     def solve(self, sites: Sites) -> DenseBelief:
         sited = self.sited(sites)
@@ -66,12 +67,14 @@ class DenseSolver:
         """The solver for one row in `stride` of these ports."""
         sample = copy.copy(self)
         sample.base = self.base
-        sample.designs = self.designs | {port: Design(port.projection, self.form, stride) for port in ports}
+        sample.designs = self.designs | {port: Design(port.projection, self.form, stride, swept=True) for port in ports}
         return sample
 
     def centres(self, port: Port) -> Floats:
         """The port's means without any site. A flat unknown counts as 0."""
         design, mean = self.designs[port], self.base[0].mean
+        if design.whole:
+            return design.whole.at(mean)
         return np.concatenate([np.empty(0), *(design.block(rows).at(mean) for rows in design.stretches())])
 
     def sited(self, sites: Sites) -> Sited:
@@ -120,19 +123,33 @@ def _restricted_prior(form: Form) -> tuple[Joint, Sited]:
     return dense_prior.restrict(joint, hidden, matrix, values, name), noisy
 
 
-def _pieces(sited: Sited) -> Iterator[tuple[Block, Site]]:
-    for design, (precision, weighted_mean) in sited:
-        for rows in design.stretches():
-            yield design.block(rows), Site(precision[rows], weighted_mean[rows])
+def _pieces(sited: Sited) -> Iterable[tuple[Block, Site]]:
+    if len(sited) == 1 and (whole := sited[0][0].whole):
+        return [(whole, sited[0][1])]
+    return (
+        (design.block(rows), Site(precision[rows], weighted_mean[rows]))
+        for design, (precision, weighted_mean) in sited
+        for rows in design.stretches()
+    )
 
 
 def _divided(marginal: Moments, site: Site) -> tuple[Moments, Integers | None]:
-    """The cavities, and the rows whose site dominates them, if there are any."""
+    """The cavities, and the rows whose site dominates them, unless every cavity keeps a fair, positive share."""
     share, dominated = 1.0 - site.precision * marginal.var, None
-    if len(share) and share[share.argmin()] < DOMINATED:
+    if len(share) and not share.item(share.argmin()) >= DOMINATED:
         dominated = np.flatnonzero(np.abs(share) < DOMINATED)
         share[share == 0] = NO_SHARE
     return Moments((marginal.mean - marginal.var * site.weighted_mean) / share, marginal.var / share), dominated
+
+
+def _selection(linear: Linear, form: Form) -> Integers | None:
+    """The numbers of the unknowns, if these are a whole variable as it stands."""
+    if len(linear.terms) != 1 or not linear.shape or linear.offset.size != 1 or linear.offset.item():
+        return None
+    ((variable, coefficients, positions),) = linear.terms
+    if coefficients.size != 1 or coefficients.item() != 1 or not linear.size == positions.size == variable.size:
+        return None
+    return positions.reshape(linear.shape) + form.starts[variable]
 
 
 class DenseBelief:
@@ -144,6 +161,9 @@ class DenseBelief:
         return self.joint.log_scale
 
     def marginal(self, query: Query) -> Marginal:
+        if (chosen := _selection(query.projection, self.solver.form)) is not None:
+            loadings = self.joint.root[chosen]
+            return Marginal(self.joint.mean[chosen], np.vecdot(loadings, loadings), lambda: loadings @ loadings.mT)
         design = Design(query.projection, self.solver.form)
         mean, var = self._moments(design)
         return Marginal(mean.reshape(design.shape), var.reshape(design.shape), lambda: self._cov(design))
@@ -157,9 +177,15 @@ class DenseBelief:
             cavity.mean[rows], cavity.var[rows] = self._left_out(port, rows)
         return cavity
 
+    def divided(self, port: Port) -> tuple[Moments, Moments] | None:
+        """The cavities with their marginals, if division alone leaves them all accurate and proper."""
+        marginal = self._moments(self.solver.designs[port])
+        cavity, doubtful = _divided(marginal, self.sites[port])
+        return (cavity, marginal) if doubtful is None else None
+
     def _moments(self, design: Design) -> Moments:
-        if 0 < design.size <= BLOCK_ROWS:
-            return self.joint.moments(design.block(slice(0, BLOCK_ROWS)))
+        if design.whole:
+            return self.joint.moments(design.whole)
         mean, var = np.empty((2, design.size))
         each = self.joint.all_moments(map(design.block, design.stretches()))
         for rows, moments in zip(design.stretches(), each, strict=True):
@@ -212,6 +238,9 @@ class Running:
 
     def cavity(self, port: Port, rows: slice, site: Site) -> Moments:
         middle, design = (rows.start + rows.stop) // 2, self.solver.designs[port]
+        if not (block := design.block(rows)).is_heavy(self.joint.root):
+            self._halves[port] = [block]
+            return _divided(self.joint.moments(block), site)[0]
         self._halves[port] = [design.block(slice(rows.start, middle)), design.block(slice(middle, rows.stop))]
         marginal = map(np.concatenate, zip(*self.joint.all_moments(self._halves[port]), strict=True))
         return _divided(Moments(*marginal), site)[0]
@@ -220,8 +249,8 @@ class Running:
         """Multiply the rows last asked for by these sites. Raises `Improper`, and is then unchanged."""
         pieces = []
         for port, site in differences.items():
-            middle = len(site.precision) // 2
-            for block, half in zip(self._halves[port], (slice(middle), slice(middle, None)), strict=True):
+            middle = len(site.precision) // len(self._halves[port])
+            for block, half in zip(self._halves[port], (slice(middle), slice(middle, None)), strict=False):
                 pieces.append((block, Site(site.precision[half], site.weighted_mean[half])))
         self.joint, shift, change = multiply(self.joint, lambda: pieces)
         self._shift, self._change = self._shift + shift @ self._change, change @ self._change

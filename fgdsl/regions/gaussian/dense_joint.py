@@ -16,7 +16,7 @@ from scipy.linalg import blas, lapack
 
 from fgdsl.arrays import Floats
 from fgdsl.regions.gaussian.belief import Improper
-from fgdsl.regions.gaussian.dense_rows import Block, column_squares, gram
+from fgdsl.regions.gaussian.dense_rows import Block, column_squares
 from fgdsl.regions.gaussian.threads import in_pairs
 from fgdsl.rules.messages import Moments, Site
 
@@ -54,7 +54,7 @@ class Joint:
             var, apart = block.quadratic(self.cov)
             if (var * TRUSTED_IF_SCATTERED >= apart).all():
                 return Moments(block.at(self.mean), var)
-        return Moments(block.at(self.mean), column_squares(block.loadings(self.root)))
+        return block.moments(self.mean, self.root)
 
     def all_moments(self, blocks: Iterable[Block]) -> Iterator[Moments]:
         return in_pairs(self.moments, blocks, lambda block: block.is_heavy(self.root))
@@ -105,24 +105,30 @@ def _expanded(block: Block, site: Site, x: Floats) -> tuple[float, Floats]:
     return float(centre.dot(site.weighted_mean + slope)) / 2, slope
 
 
+def _terms(joint: Joint, block: Block, site: Site) -> tuple[float, Floats, Floats]:
+    log_weight, slope = _expanded(block, site, joint.mean)
+    return log_weight, *block.sums(joint.root, slope, site.precision)
+
+
 def _equations(joint: Joint, pieces: Pieces, may_scatter: bool) -> _Equations:
-    root, size = joint.root, len(joint.mean)
+    root, size, listed = joint.root, len(joint.mean), pieces()
+    if isinstance(listed, list) and len(listed) == 1 and not listed[0][0].scattered:
+        return _Equations(*_terms(joint, *listed[0]), None)
     half = gradient = None
 
     def terms(piece: tuple[Block, Site]) -> tuple[float, Any, Any]:
         nonlocal half, gradient
         block, site = piece
-        log_weight, slope = _expanded(block, site, joint.mean)
         if not (block.scattered and may_scatter):
-            loadings = block.loadings(root)
-            return log_weight, loadings.dot(slope), gram(loadings, site.precision)
+            return _terms(joint, block, site)
+        log_weight, slope = _expanded(block, site, joint.mean)
         if half is None:
             half, gradient = np.zeros((size, size)), np.zeros(size)
         block.scatter(site.precision, half)
         gradient += block.transposed(slope, size)
         return log_weight, 0.0, 0.0
 
-    each, rank = in_pairs(terms, pieces(), lambda piece: piece[0].is_heavy(root)), joint.rank
+    each, rank = in_pairs(terms, listed, lambda piece: piece[0].is_heavy(root)), joint.rank
     log_weight, pull, precision = next(each, None) or (0.0, np.zeros(rank), np.zeros((rank, rank)))
     for value, slope, curvature in each:
         log_weight, pull, precision = log_weight + value, pull + slope, precision + curvature
@@ -135,14 +141,14 @@ def _equations(joint: Joint, pieces: Pieces, may_scatter: bool) -> _Equations:
 
 
 def _inverse_root(precision: Floats) -> Floats | None:
-    """The inverse of the lower Cholesky factor, if there is one."""
-    factor, failed = lapack.dpotrf(precision.T, lower=True)
-    return None if failed else lapack.dtrtri(factor, lower=True, overwrite_c=True)[0]
+    """The inverse of the lower Cholesky factor, if there is one. Keywords would cost more than a small factor does."""
+    factor, failed = lapack.dpotrf(precision.T, True)
+    return None if failed else lapack.dtrtri(factor, True, False, True)[0]
 
 
 def _times(triangle: Floats, root: Floats) -> Floats:
     """root @ triangle.T"""
-    return blas.dtrmm(1.0, triangle, root.T, lower=True).T
+    return root.dot(triangle.T) if len(triangle) < 32 else blas.dtrmm(1.0, triangle, root.T, lower=True).T
 
 
 def _magnitude(equations: _Equations) -> Floats:

@@ -12,13 +12,17 @@ from fgdsl.arrays import Array, Floats, Integers, Shape
 from fgdsl.regions.gaussian.factors import Form
 from fgdsl.regions.gaussian.linear import Linear
 from fgdsl.regions.gaussian.threads import WIDE
+from fgdsl.rules.messages import Moments
 
 BLOCK_ROWS = 8192
 HEAVY = 1 << 18  # loadings in a block that is worth a thread
 PANEL = 64
+LONG_PLATE, THIN = 1 << 16, 256  # rows and unknowns, between which kernels repay the import of Numba over many sweeps
 GATHER_FLOPS = 30  # what BLAS gets done while numpy gathers one number of a row
 SCATTER_FLOPS = 200  # and while it reads or adds one number anywhere in a matrix
 CALL_FLOPS = 2e6  # and during the extra calls that scattering takes
+
+_ONES = np.ones(PANEL)
 
 
 @dataclass(eq=False, slots=True)
@@ -40,13 +44,22 @@ class Block:
     def at(self, x: Floats) -> Floats:
         if self._at and self._at[0] is x:
             return self._at[1]
-        total = x[self.columns] @ self.shared
+        total = x[self.columns].dot(self.shared)
         if self.offset is not None:
             total += self.offset
         if len(self.values):
             total += np.einsum("jr,jr->r", self.values, x[self.positions])
         self._at = self._at or (x, total)
         return total
+
+    def moments(self, mean: Floats, root: Floats) -> Moments:
+        """Of the rows, when x = mean + root @ ξ for a standard normal ξ."""
+        return Moments(self.at(mean), column_squares(self.loadings(root)))
+
+    def sums(self, root: Floats, slopes: Floats, weights: Floats) -> tuple[Floats, Floats]:
+        """The rows' loadings summed with `slopes`, and their outer products with `weights`."""
+        loadings = self.loadings(root)
+        return loadings.dot(slopes), gram(loadings, weights)
 
     def transposed(self, weights: Floats, size: int) -> Floats:
         """Σᵣ weights[r]·row r."""
@@ -73,7 +86,7 @@ class Block:
 
     def _projected(self, root: Floats) -> Floats:
         if not len(self.values):
-            return root.take(self.columns, 0).T @ self.shared
+            return root.take(self.columns, 0).T.dot(self.shared)
         if len(self.values) > 1 and len(self.values) * GATHER_FLOPS > 2 * len(root):
             return root.T @ self.matrix(len(root)).T
         total = root[self.positions[0]]
@@ -109,26 +122,56 @@ class Block:
         return apart + 2 * cross, apart
 
 
+@dataclass(eq=False, slots=True)
+class TiledBlock(Block):
+    """A block without gathered terms, whose products are left to kernels."""
+
+    _tiles: tuple[Floats, Floats] | None = None  # the last root, and the loadings under it
+
+    def moments(self, mean: Floats, root: Floats) -> Moments:
+        from fgdsl.regions.gaussian import dense_kernels
+
+        tiles, var, centres = dense_kernels.loadings(self.shared.T, mean[self.columns], root[self.columns])
+        if self.offset is not None:
+            centres += self.offset
+        self._at, self._tiles = (mean, centres), (root, tiles)
+        return Moments(centres, var)
+
+    def sums(self, root: Floats, slopes: Floats, weights: Floats) -> tuple[Floats, Floats]:
+        from fgdsl.regions.gaussian import dense_kernels
+
+        if self._tiles is None or self._tiles[0] is not root:
+            self._tiles = (
+                root,
+                dense_kernels.loadings(self.shared.T, np.zeros(len(self.columns)), root[self.columns])[0],
+            )
+        return dense_kernels.sums(self._tiles[1], root.shape[1], slopes, weights)
+
+
 class Design:
     """Terms that read the same unknowns in every row stay a dense matrix, which is never copied whole.
 
-    With a `stride`, the design is a sample that has one entry in that many as a row.
+    With a `stride`, the design is a sample that has one entry in that many as a row. `swept` says that a loop will
+    go through it again and again.
     """
 
-    def __init__(self, linear: Linear, form: Form, stride: int = 1) -> None:
+    def __init__(self, linear: Linear, form: Form, stride: int = 1, swept: bool = False) -> None:
         self.shape, self.size = linear.shape, len(range(0, linear.size, stride))
         self._stride = stride
         self._offset = linear.offset[..., None] if np.count_nonzero(linear.offset) else None
-        self._shared, self._gathered, columns = [], [], [np.empty(0, np.intp)]
+        self._shared, self._gathered, columns = [], [], []
         for variable, coefficients, positions in linear.terms:
             if math.prod(positions.shape[:-1]) == 1:
                 self._shared.append(coefficients)
                 columns.append(positions.ravel() + form.starts[variable])
             else:
                 self._gathered.append((coefficients, positions, form.starts[variable]))
-        self._columns = np.concatenate(columns)
+        self._columns = columns[0] if len(columns) == 1 else np.concatenate([np.empty(0, np.intp), *columns])
+        tiled = swept and linear.size >= LONG_PLATE and form.size <= THIN and not self._gathered
+        self._kind = TiledBlock if tiled else Block
         self.cost, self.scattered = cost_of(linear, form.size, stride)
         self._last: tuple[slice | None, Block | None] = None, None
+        self.whole = self._block(slice(0, linear.size, stride), self.size) if 0 < self.size <= BLOCK_ROWS else None
 
     def stretches(self, multiple: int = 1) -> Iterator[slice]:
         length = max(1, BLOCK_ROWS // multiple) * multiple
@@ -140,15 +183,19 @@ class Design:
             return self._block(rows * self._stride, len(rows))
         if block is None or rows != last_rows:
             entries = range(0, math.prod(self.shape), self._stride)[rows]
+            if self.whole and len(entries) == self.size:
+                return self.whole
             block = self._block(slice(entries.start, entries.stop, entries.step), len(entries))
             self._last = rows, block
         return block
 
     def _block(self, rows: slice | Integers, count: int) -> Block:
         def side_by_side(arrays: list[Array]) -> Array:
+            if not arrays:
+                return np.empty((0, count), np.intp)
             if len(arrays) == 1 and arrays[0].shape[1] == count:
                 return arrays[0]
-            joined = np.empty((sum(map(len, arrays)), count), arrays[0].dtype if arrays else np.intp)
+            joined = np.empty((sum(map(len, arrays)), count), arrays[0].dtype)
             start = 0
             for array in arrays:
                 joined[start : start + len(array)] = array
@@ -158,13 +205,13 @@ class Design:
         def pick(array: Array) -> Array:
             return _pick(array, self.shape, rows)
 
-        return Block(
+        return self._kind(
             side_by_side([pick(coefficients) for coefficients in self._shared]),
             self._columns,
             side_by_side([pick(coefficients) for coefficients, _, _ in self._gathered]),
             side_by_side([pick(positions) + start for _, positions, start in self._gathered]),
             None if self._offset is None else pick(self._offset)[0],
-            self.scattered,
+            self.scattered and self._kind is Block,
         )
 
 
@@ -183,8 +230,12 @@ def _pick(array: Array, shape: Shape, rows: slice | Integers) -> Array:
 
 def cost_of(linear: Linear, size: int, stride: int = 1) -> tuple[float, bool]:
     """The flops of one pass over the rows, and whether scattering them is the cheaper way."""
-    shared = sum(term.positions.size for term in linear.terms if math.prod(term.positions.shape[:-1]) == 1)
-    gathered = sum(term.positions.shape[-1] for term in linear.terms) - shared
+    shared = gathered = 0
+    for _, _, positions in linear.terms:
+        if positions.size == positions.shape[-1]:
+            shared += positions.size
+        else:
+            gathered += positions.shape[-1]
     rows = linear.size / stride
     projecting = 2.0 * rows * size * (size + shared + min(size, GATHER_FLOPS * gathered / 2))
     scattering = rows * (4.0 * shared**2 + SCATTER_FLOPS * gathered * (gathered + shared))
@@ -194,7 +245,7 @@ def cost_of(linear: Linear, size: int, stride: int = 1) -> tuple[float, bool]:
 
 def gram(rows: Floats, weights: Floats) -> Floats:
     """Σᵣ weights[r]·rows[:, r] rows[:, r]ᵀ, for weights of any sign."""
-    if rows.size < BLOCK_ROWS:
+    if rows.size < BLOCK_ROWS or len(rows) < 12:
         return (rows * weights).dot(rows.T)
     if weights.min() >= 0:
         scaled = rows * np.sqrt(weights)
@@ -208,4 +259,6 @@ def gram(rows: Floats, weights: Floats) -> Floats:
 
 
 def column_squares(matrix: Floats) -> Floats:
-    return np.vecdot(matrix.T, matrix.T) if matrix.shape[1] < 256 else np.einsum("kr,kr->r", matrix, matrix)
+    if len(matrix) <= len(_ONES) and matrix.size < BLOCK_ROWS:
+        return _ONES[: len(matrix)].dot(matrix * matrix)
+    return np.einsum("kr,kr->r", matrix, matrix)

@@ -68,7 +68,8 @@ class Linear(NDArrayOperatorsMixin):
         """The same, broadcast against `shape`."""
         if shape == self.shape:
             return self
-        shape = np.broadcast_shapes(self.shape, shape)
+        if self.shape != shape[len(shape) - len(self.shape) :]:
+            shape = np.broadcast_shapes(self.shape, shape)
         rank = len(shape)
         terms = tuple(Term(v, with_rank(c, rank + 1), with_rank(p, rank + 1)) for v, c, p in self.terms)
         return Linear(shape, terms, with_rank(self.offset, rank))
@@ -146,7 +147,9 @@ def _scaled(coefficients: Floats, factor: Floats) -> Floats:
 
 
 def _is_all(array: Any, value: float) -> bool:
-    return not isinstance(array, Traced) and not np.count_nonzero(array - value if value else array)
+    if isinstance(array, Traced):
+        return False
+    return array.item() == value if array.size == 1 else not np.count_nonzero(array - value if value else array)
 
 
 def _add(left: Any, right: Any) -> Linear:
@@ -177,7 +180,8 @@ def _dot(left: Any, right: Any) -> Linear:
 
     def along(array: Array) -> Array:
         """An array of a term, at full length along the summed axis."""
-        return np.broadcast_to(array, (*array.shape[:-2], length, array.shape[-1]))
+        full = (*array.shape[:-2], length, array.shape[-1])
+        return array if array.shape == full else np.broadcast_to(array, full)
 
     def folded(array: Array) -> Array:
         return along(array).reshape((*array.shape[:-2], length * array.shape[-1]))
