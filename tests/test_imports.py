@@ -21,6 +21,7 @@ LAYERS = [
     "compiler.semantics",
     "compiler.graph",
     "compiler.schedule",
+    "compiler.sequential",
     "compiler",
     "program",
     "model",

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import networkx as nx
 
 from fgdsl.compiler.codegen import generate
 from fgdsl.compiler.graph.forney import build_graph
+from fgdsl.compiler.graph.nodes import Node
 from fgdsl.compiler.graph.treatment import treat
+from fgdsl.compiler.graph.unknowns import Unknowns, find_unknowns
 from fgdsl.compiler.schedule.context import Context, Request
 from fgdsl.compiler.schedule.guards import guard_definitions
 from fgdsl.compiler.schedule.scheduler import schedule
@@ -20,8 +23,13 @@ from fgdsl.compiler.semantics.model import TypedModel
 from fgdsl.compiler.semantics.names import Names
 from fgdsl.compiler.semantics.signature import Signature
 from fgdsl.compiler.semantics.statements import type_model
+from fgdsl.compiler.sequential.roles import assign, has_chain, is_asked, is_open, is_switching
+from fgdsl.compiler.sequential.scheduler import schedule_chain
+from fgdsl.compiler.sequential.stages import stages
 from fgdsl.errors import ModelError, closest
 from fgdsl.message_types import Grid
+
+Writer = Callable[[Context, nx.MultiGraph, set[str]], Schedule]
 
 
 @dataclass(frozen=True)
@@ -38,18 +46,32 @@ def compile_model(names: Names, signature: Signature, request: Request, options:
     unsettled = check_definitions(names, signature)
     model = type_model(names, signature, request.learn)
     learned, query = kinds_of_learned(model, request.learn), _query(model, request)
-    unknowns, nodes = treat(model, query, request.task == "most_probable", request.having(Grid), request.factorize)
-    graph = build_graph(nodes, unknowns)
-
-    context = Context(replace(model, variables=unknowns.variables), unknowns, request, learned)
-    trimmed = _trimmed(names, context.model)
-    for group in unsettled:
-        guard_definitions(context, group, trimmed)
-    steps = schedule(context, graph, trimmed)
-
     given = {entry.name for entry in signature}
     open_names = [name for name in (*names.definitions, *names.defaults) if name not in given]
-    return Compiled(model, graph, steps, generate(context, steps, open_names, options))
+
+    def compiled(unknowns: Unknowns, nodes: Sequence[Node], write: Writer) -> Compiled:
+        graph = build_graph(nodes, unknowns)
+        context = Context(replace(model, variables=unknowns.variables), unknowns, request, learned)
+        trimmed = _trimmed(names, context.model)
+        for group in unsettled:
+            guard_definitions(context, group, trimmed)
+        steps = write(context, graph, trimmed)
+        return Compiled(model, graph, steps, generate(context, steps, open_names, options))
+
+    def step_by_step() -> Compiled:
+        roles = assign(find_unknowns(model, query, False), request)
+        return compiled(roles.unknowns, stages(roles), partial(schedule_chain, roles))
+
+    if is_asked(request):
+        return step_by_step()
+    try:
+        unknowns, nodes = treat(model, query, request.task == "most_probable", request.having(Grid), request.factorize)
+        if not (is_open(request) and is_switching(unknowns, nodes)):
+            return compiled(unknowns, nodes, schedule)
+    except ModelError:
+        if not (is_open(request) and has_chain(find_unknowns(model, query, False))):
+            raise
+    return step_by_step()
 
 
 def _query(model: TypedModel, request: Request) -> list[str]:

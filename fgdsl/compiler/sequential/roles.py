@@ -1,0 +1,214 @@
+"""Decides how a chain is carried: by sigma points, a mixture or particles, and which unknowns stay Gaussian."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from fgdsl.compiler.graph import rewrite
+from fgdsl.compiler.graph.laws import law_of
+from fgdsl.compiler.graph.nodes import Node, Tie
+from fgdsl.compiler.graph.projections import is_affine, projections
+from fgdsl.compiler.graph.unknowns import Unknowns
+from fgdsl.compiler.schedule.context import Request
+from fgdsl.compiler.semantics.expressions import Expr, apply, is_truth, subscript
+from fgdsl.compiler.semantics.model import Relation, Variable
+from fgdsl.compiler.syntax.tree import Name
+from fgdsl.errors import ModelError
+from fgdsl.message_types import Mixture, Particles
+
+
+@dataclass(frozen=True)
+class Roles:
+    """`unknowns` includes a point for each projection of Gaussians that some statement needs as a number."""
+
+    method: Mixture | Particles | None  # by default sigma points
+    why: str
+    unknowns: Unknowns
+    gaussian: frozenset[str]
+
+    def is_linear(self, law: Expr) -> bool:
+        """Whether a law's moments follow from those of the Gaussians."""
+        view = replace(self.unknowns, latent=self.gaussian)
+        is_normal = law.value in ("Normal", "Certain") and all(map(view.is_known, law.args[1:]))
+        return view.is_known(law) or (is_normal and is_affine(law.args[0], view))
+
+
+def time_axis(variable: Variable) -> int | None:
+    return next((axis for axis, dim in enumerate(variable.dims) if dim.root.chain), None)
+
+
+def is_asked(request: Request) -> bool:
+    return request.method == "messages" and bool(request.having(Particles) or request.having(Mixture))
+
+
+def is_open(request: Request) -> bool:
+    """Whether the request leaves the compiler free to take a chain step by step."""
+    is_plain = request.method == "messages" and not (request.messages or request.factorize)
+    return is_plain and request.task != "most_probable"
+
+
+def has_chain(unknowns: Unknowns) -> bool:
+    return any(time_axis(unknowns.variables[name]) is not None for name in unknowns.latent)
+
+
+def is_switching(unknowns: Unknowns, nodes: Sequence[Node]) -> bool:
+    """Whether variational messages would cut a chain of real unknowns from its states, and a mixture need not."""
+    if unknowns.parameters or unknowns.gridded or not any(isinstance(node, Tie) and node.ports for node in nodes):
+        return False
+    chained = all(time_axis(unknowns.variables[name]) is not None for name in unknowns.real)
+    return chained and not _obstacle(unknowns)
+
+
+def assign(unknowns: Unknowns, request: Request) -> Roles:
+    particles, mixtures = request.having(Particles), request.having(Mixture)
+    for name in (*particles, *mixtures):
+        if name not in unknowns.latent:
+            hint = f"Name one of {', '.join(sorted(unknowns.latent))} in messages=."
+            raise ModelError(f"no messages pass through {name}", unknowns.variables[name].span, hint)
+    if len({type(kind) for _, kind in request.messages}) > 1 or request.factorize:
+        hint = "Keep one message type: the unknowns that it does not name stay Gaussian where they can."
+        raise ModelError("Particles and Mixture messages combine with no other type, nor with factorize", hint=hint)
+    if request.task == "most_probable" or not has_chain(unknowns):
+        lack = "run most_probable" if has_chain(unknowns) else "run where no unknown depends on an earlier step"
+        raise ModelError(f"Particles and Mixture messages cannot {lack}", hint="Leave them out of messages=.")
+    for relation in unknowns.relations:
+        _require_prior(relation, unknowns)
+    if particles:
+        method = max(particles.values(), key=lambda each: each.count)
+        return _with_particles(method, "as asked", unknowns, frozenset(particles))
+    if obstacle := _obstacle(unknowns):
+        relation, reason = obstacle
+        if mixtures:
+            name = next(iter(mixtures))
+            message = f"Gaussian mixture messages arrive here, but this {reason}"
+            raise ModelError(message, relation.source.span, f'Use messages={{"{name}": fgdsl.Particles()}}.')
+        return _with_particles(Particles(), f"since `{relation.source.text}` {reason}", unknowns, frozenset())
+    if mixtures:
+        return Roles(max(mixtures.values(), key=lambda each: each.components), "as asked", unknowns, unknowns.real)
+    if unknowns.discrete:
+        why = f"since the chain is Gaussian given {', '.join(sorted(unknowns.discrete))}"
+        return Roles(Mixture(), why, unknowns, unknowns.real)
+    return Roles(None, "since the noise is Gaussian and the means are smooth", unknowns, unknowns.real)
+
+
+def statements(unknowns: Unknowns) -> Iterator[Relation]:
+    """Those that bear on the fit."""
+    for relation in unknowns.relations:
+        if not relation.target or relation.name in unknowns.latent or unknowns.variables[relation.name].observed:
+            yield relation
+
+
+def normal_law(relation: Relation, unknowns: Unknowns) -> Expr | None:
+    """Its law, if it is a Normal or an equation of real numbers."""
+    value = relation.value
+    if relation.target is None:
+        is_equation = (
+            relation.kind == "constrain" and value.op == "==" and any(_varies(a, unknowns) for a in value.args)
+        )
+        difference = apply("-", *value.args) if is_equation else None
+        return difference and Expr("distribution", difference, value="Certain", shape=value.shape)
+    law = law_of(relation)
+    return law if law.value in ("Normal", "Certain") and not unknowns.variables[relation.name].states else None
+
+
+def nonlinear_names(unknowns: Unknowns) -> list[str]:
+    laws = ((relation, normal_law(relation, unknowns)) for relation in statements(unknowns))
+    view = replace(unknowns, latent=unknowns.real)
+    return list(dict.fromkeys(r.name for r, law in laws if law and not is_affine(law.args[0], view)))
+
+
+def _varies(expr: Expr, unknowns: Unknowns) -> bool:
+    """Whether it changes continuously with some real unknown."""
+    if expr.op == "variable":
+        return expr.value in unknowns.latent - unknowns.discrete and unknowns.variables[expr.value].values != "count"
+    return not is_truth(expr) and any(_varies(arg, unknowns) for arg in expr.args[expr.op == "ifelse" :])
+
+
+def _require_prior(relation: Relation, unknowns: Unknowns) -> None:
+    for name in sorted(relation.reads & unknowns.real):
+        if not any(other.name == name for other in unknowns.relations):
+            message, hint = f"{name} arrives here with no prior", f"Give it one, as in {name} ~ Normal(0, var=100)."
+            raise ModelError(f"{message}, which a chain needs to run step by step", relation.source.span, hint)
+
+
+def _is_exact(relation: Relation, law: Expr, unknowns: Unknowns) -> bool:
+    """Whether it observes a real function of the unknowns without noise."""
+    is_seen = relation.target is None or unknowns.variables[relation.name].observed
+    return is_seen and law.value == "Certain" and _varies(law.args[0], unknowns)
+
+
+def _obstacle(unknowns: Unknowns) -> tuple[Relation, str] | None:
+    """The first statement that keeps the real unknowns from being Gaussian given the discrete ones, and why."""
+    reals = unknowns.latent - unknowns.discrete
+
+    def is_step(part: Expr) -> bool:
+        chooses = is_truth(part) or part.op == "position"
+        return not reals.isdisjoint(
+            part.args[0].variables if part.op == "ifelse" else part.variables if chooses else ()
+        )
+
+    for relation in statements(unknowns):
+        law = normal_law(relation, unknowns)
+        if law is None and (relation.name in reals or relation.reads & reals):
+            return relation, "is not Gaussian"
+        if law and any(noise.variables & reals for noise in law.args[1:]):
+            return relation, "has noise that depends on a real unknown"
+        if law and law.contains(is_step):
+            return relation, "has a jump"
+    return None
+
+
+def _with_particles(method: Particles, why: str, unknowns: Unknowns, named: frozenset[str]) -> Roles:
+    others = {r.name for r in statements(unknowns) if r.target and not normal_law(r, unknowns)}
+    gaussian = unknowns.real - named - others
+    while needed := [name for r in statements(unknowns) for name in _needed_whole(r, unknowns, gaussian)]:
+        gaussian -= {min(needed, key=lambda name: time_axis(unknowns.variables[name]) is None)}
+    variables, relations = dict(unknowns.variables), [r for r in unknowns.relations if r not in statements(unknowns)]
+    for relation in statements(unknowns):
+        law = normal_law(relation, unknowns)
+        if law and _is_exact(relation, law, unknowns) and not _is_linear_in(law.args[0], unknowns, gaussian):
+            message = "particles arrive here, and none of them can meet an exact value"
+            hint = "Give the observation some noise, as in y[t] ~ Normal(..., var=r)."
+            raise ModelError(message, relation.source.span, hint)
+        relation, parts = _projected(relation, unknowns, gaussian)
+        for part in parts:
+            name, plate = f"{relation.name or relation.kind} input {len(variables)}", relation.plate
+            variables[name] = Variable(
+                name, (*(index.dim for index in plate), *part.shape), "real", relation.source.span
+            )
+            target = subscript(variables[name].expr, *(index.expr for index in plate))
+            source = replace(relation.source, target=Name(name=name, span=relation.source.span))
+            relations.append(Relation("=", plate, target, part, source))
+            relation = replace(relation, value=relation.value.replace({part: target}))
+        relations.append(relation)
+    latent = unknowns.latent | (variables.keys() - unknowns.variables.keys())
+    return Roles(
+        method, why, replace(unknowns, variables=variables, relations=tuple(relations), latent=latent), gaussian
+    )
+
+
+def _is_linear_in(expr: Expr, unknowns: Unknowns, gaussian: frozenset[str]) -> bool:
+    return bool(expr.variables & gaussian) and is_affine(expr, replace(unknowns, latent=gaussian))
+
+
+def _projected(relation: Relation, unknowns: Unknowns, gaussian: frozenset[str]) -> tuple[Relation, list[Expr]]:
+    """The statement, regrouped, and the linear functions of Gaussians that must be drawn before it can be taken."""
+    view, law = replace(unknowns, latent=gaussian), normal_law(relation, unknowns)
+    if law and is_affine(law.args[0], view):
+        if len(law.args) == 1 or view.is_known(law.args[1]):
+            return relation, []
+        noise, parts = projections(law.args[1], view)
+        return replace(relation, value=law.with_args(law.args[0], noise)), parts
+    relation = relation if law or view.is_known(relation.value) else rewrite.elementwise(relation)
+    value, parts = projections(relation.value, view)
+    return replace(relation, value=value), parts
+
+
+def _needed_whole(relation: Relation, unknowns: Unknowns, gaussian: frozenset[str]) -> Iterator[str]:
+    """The Gaussians of which nothing would be left, were these projections drawn."""
+    for part in _projected(relation, unknowns, gaussian)[1]:
+        if part.variable in gaussian and (part.shape or not unknowns.variables[part.variable].is_vector):
+            yield part.variable
+        elif part.contains(lambda inner: inner.op in ("over", "ragged")):
+            yield from sorted(part.variables & gaussian)

@@ -1,0 +1,175 @@
+"""Writes the steps of a chain that runs step by step: its unknowns, a factor for each stage, the run, the results."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import networkx as nx
+
+from fgdsl.compiler.schedule.context import Context
+from fgdsl.compiler.schedule.functions import per_row
+from fgdsl.compiler.schedule.outputs import Outputs
+from fgdsl.compiler.schedule.printer import Printer, quoted, tupled
+from fgdsl.compiler.schedule.steps import FUNCTION, Schedule
+from fgdsl.compiler.semantics.expressions import Expr
+from fgdsl.compiler.sequential.printer import RowPrinter
+from fgdsl.compiler.sequential.roles import Roles, nonlinear_names, time_axis
+from fgdsl.compiler.sequential.stages import STATE, Stage
+from fgdsl.message_types import Mixture, Particles
+
+
+def schedule_chain(roles: Roles, context: Context, graph: nx.MultiGraph, trimmed: set[str]) -> Schedule:
+    stages = [stage for _, stage in graph.nodes(data="factor") if stage]
+    steps, answers = context.steps, Outputs(context, trimmed)
+    for dim in context.model.dims:
+        context.length(dim)
+    steps.heading = "Unknowns"
+    for name, array in context.arrays.items():
+        steps.define(array, _unknown(context, name, name in roles.gaussian))
+    factors = [_factor(context, stage) for stage in stages]
+    questions = [
+        (stage.name, f"np.s_[{', '.join(Printer(context, stage.plate).key(stage.target.positions)) or '...'}]", factor)
+        for stage, factor in zip(stages, factors, strict=True)
+        if stage.rule == "Predict" and stage.target
+    ]
+    steps.heading = "The chain"
+    for name in filter(context.arrays.__contains__, context.unknowns.query):
+        variable = context.model.variables[name]
+        vector = variable.is_vector and not variable.states and time_axis(variable) != len(variable.dims) - 1
+        code = f"sequential.Query({answers._defined(name, context.arrays[name])}{', vector=True' * vector})"
+        factors.append(steps.new(f"{name}_query", code))
+        questions.append((name, "np.s_[...]", factors[-1]))
+
+    lists = (f"[{', '.join(names)}]" for names in (context.arrays.values(), factors))
+    plan = steps.new("plan", f"sequential.{_method(roles)}{', '.join(lists)}, why={quoted(roles.why)})")
+    belief = steps.new("belief", f"{plan}.{'filter' if context.request.task == 'filter' else 'smooth'}(options)")
+    context.plans.append(plan)
+    context.runs.append(f"{belief}.run")
+    context.evidence.append(f"{belief}.run.log_evidence")
+    context.notes += _notes(roles, stages)
+    steps.heading = "Results"
+    for name, key, question in questions:
+        answers.add_piece(name, key, f"{belief}.marginal({question})")
+    result = f"{belief}.report({answers.result()[1]})"
+    if context.learned:
+        result = _learn(context, plan, result, isinstance(roles.method, Particles))
+    return steps.schedule(result, context.data.values())
+
+
+def _method(roles: Roles) -> str:
+    if isinstance(roles.method, Mixture):
+        return f"Mixture({int(roles.method.components)}, "
+    return f"Particles({int(roles.method.count)}, " if roles.method else "SigmaPoints("
+
+
+def _notes(roles: Roles, stages: Sequence[Stage]) -> Iterator[str]:
+    if isinstance(roles.method, Particles):
+        return
+    if bent := nonlinear_names(roles.unknowns):
+        yield f"Sigma points stand in for the nonlinear means of {', '.join(name or 'a constraint' for name in bent)}."
+    averaged = [s.name for s in stages if s.rule == "Predict" and not roles.is_linear(s.body)]
+    for name in dict.fromkeys(averaged):
+        yield f"{name} is averaged over quasi-random draws from the posterior."
+
+
+def _unknown(context: Context, name: str, is_gaussian: bool) -> str:
+    variable = context.model.variables[name]
+    arguments = [quoted(name), context.shape(name), *([context.state_count(name)] if variable.states else [])]
+    arguments += [f"time_axis={time_axis(variable)}"] * (time_axis(variable) is not None)
+    arguments += [f"seen={context.data.get(name)}"] * variable.observed
+    arguments += ["declared=True"] * bool(variable.declared and variable.states)
+    kind = "states" if variable.states else "gaussian" if is_gaussian else "points"
+    return f"sequential.{kind}({', '.join(arguments)})"
+
+
+def _factor(context: Context, stage: Stage) -> str:
+    printer, steps, target = context.printer(stage), context.steps, stage.target
+    plate = steps.add("plate", tupled(printer.shape)) if stage.plate else "()"
+
+    def rows(elements: Expr, role: str) -> str:
+        code = f"{printer.code(elements)}.rows({plate}{f', axes={elements.rank}' * bool(elements.rank)})"
+        return steps.add(f"{elements.variable}_{role}", code)
+
+    names = {port: rows(port, "before" if port.contains(_is_lag) else "now") for port in stage.ports}
+    constants = {}
+    for part in _known_parts(stage.body, stage, context):
+        if part.indices:
+            names[part] = per_row(printer, part, printer.shape, f"{_stem(part, stage)}_row")
+        elif part.op not in ("number", "text", "range"):
+            constants[part] = Expr("named", value=steps.add(_stem(part, stage), printer.code(part)), shape=part.shape)
+    arguments = list(dict.fromkeys(names.values()))
+    state = [context.u] * stage.body.contains(STATE.__eq__)
+    inner = RowPrinter(context, bound={**names, STATE: context.u}, on_rows=True)
+    body = _outside(stage.body, names, constants)
+    rank = target.rank if target else body.rank
+    code = inner.mean_and_noise(body, rank) if stage.rule == "Normal" else inner.code(body)
+    function = steps.add(f"{stage.name}_{_ROLES[stage.rule]}", f"lambda {', '.join([*state, *arguments])}: {code}")
+
+    variable = context.model.variables.get(stage.name) if target else None
+    own = tupled([printer.code(context.length(dim)) for dim in (target or body).shape])
+    if target and stage.defines:
+        arguments.append(f"target={rows(target, 'now')}")
+    elif target and variable and variable.observed and (variable.gaps or stage.rule == "Normal"):
+        arguments.append(f"seen={per_row(printer, target, printer.shape, f'{stage.name}_row')}")
+    elif stage.rule == "Normal":
+        arguments.append(f"seen=np.zeros({plate} + {own}).reshape(-1, *{own})")
+    if stage.rule == "Normal" and body.args[-1].op == "noise" and body.args[1].args[0].rank >= 2:
+        arguments.append("full=True")
+    if stage.rule == "Predict" and variable:
+        arguments += [f"states={context.state_count(stage.name)}"] if variable.states else [f"own={own}"] * bool(rank)
+    if not stage.defines and (time := _time(stage)):
+        arguments.append(f"time={printer.code(time)}")
+    hint = "predicted" if stage.rule == "Predict" else "given" if stage.defines else "seen"
+    details = ", ".join([quoted(stage.source.text), plate, function, *arguments])
+    return steps.new(f"{stage.name}_{hint}", f"sequential.{stage.rule}({details})")
+
+
+_ROLES = {"Normal": "moments", "Draw": "law", "Choose": "log_weight", "Weigh": "log_weight", "Predict": "law"}
+
+
+def _is_lag(expr: Expr) -> bool:
+    return expr.op == "shift" and (expr.args[1].op != "number" or expr.args[1].value < 0)
+
+
+def _stem(part: Expr, stage: Stage) -> str:
+    named = part.parts(lambda inner: inner.op in ("input", "variable", "index"))
+    return next((str(inner.value) for inner in named), f"{stage.name}_constant")
+
+
+def _known_parts(body: Expr, stage: Stage, context: Context) -> list[Expr]:
+    """The largest that lie outside the ports."""
+
+    def is_known(part: Expr) -> bool:
+        is_value = part.op not in ("distribution", "noise") and not part.contains(STATE.__eq__)
+        return is_value and context.unknowns.is_known(part)
+
+    found = body.parts(lambda part: part in stage.ports or is_known(part))
+    return [part for part in dict.fromkeys(found) if part not in stage.ports]
+
+
+def _outside(expr: Expr, bound: dict[Expr, str], replacements: dict[Expr, Expr]) -> Expr:
+    """Replace parts, except within those that are bound."""
+    return expr.replace({**replacements, **{part: part for part in bound}})
+
+
+def _time(stage: Stage) -> Expr | None:
+    """When an observation arrives: at its own place along the chain, or else at that of the plate."""
+    if stage.target:
+        for position, dim in zip(stage.target.positions, stage.target.base.shape, strict=False):
+            if dim.root.chain and not position.shape:
+                return position
+    return next((index.expr for index in stage.plate if index.dim.root.chain), None)
+
+
+def _learn(context: Context, plan: str, posterior: str, is_noisy: bool) -> str:
+    steps = context.steps
+    steps.heading = "The chain, under one choice of the learned inputs"
+    steps.define(["options", *(context.data[name] for name in context.learned)], FUNCTION)
+    for steps.heading, code in {"The evidence": f"{plan}.log_evidence(options)", "Results": posterior}.items():
+        steps.define((), f"yield {code}")
+    learned = []
+    for name, kind in context.learned.items():
+        default = context.model.inputs[name].default
+        start = context.data[name] if default is None else Printer(context).code(default)
+        learned.append(f"points.{kind}({quoted(name)}, {start})")
+    return f"sequential.learn({FUNCTION}, options, [{', '.join(learned)}]{', noisy=True' * is_noisy})"

@@ -1,0 +1,127 @@
+"""Sums up the components of a step into the answers to its questions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from fgdsl.arrays import Floats, Integers
+from fgdsl.kernels import kernel
+from fgdsl.regions.sequential.components import Components, filled
+from fgdsl.regions.sequential.factors import Factor, Predict, Query
+from fgdsl.regions.sequential.timeline import Placed
+from fgdsl.rules import distributions, normal
+from fgdsl.rules.messages import Marginal
+
+DRAWS, FEWEST_DRAWS = 4096, 128  # quasi-random ones from the Gaussians of a step, and from each of them
+
+
+class Answers:
+    """For each row of each question: probabilities, or means and covariances along the last axis."""
+
+    def __init__(self, factors: Sequence[Factor]) -> None:
+        questions = [factor for factor in factors if isinstance(factor, Predict)]
+        self.first = {q: np.zeros((len(q.time), *((q.states,) if q.states else q.own or (1,)))) for q in questions}
+        self.second = {q: np.zeros(a.shape + a.shape[-1:]) for q, a in self.first.items() if not q.states}
+        self.rng = np.random.default_rng(0)
+
+    def record(self, rows: Sequence[tuple[Placed, int]], belief: Components, weights: Floats) -> None:
+        """`weights` add up to 1."""
+        for placed, row in rows:
+            question = placed.factor
+            if not isinstance(question, Query):
+                self._predict(placed, row, *self._cloud(placed, row, belief, weights))
+                continue
+            (variable, slots), first = placed.arguments[0], self.first[question][row]
+            slots = slots[row : row + 1].ravel()
+            if question.states:
+                first[:] = np.bincount(belief.points[slots[0]].astype(np.intp), weights, question.states)
+            elif variable and variable.is_gaussian:
+                _moments(weights, belief.mean.T.copy(), slots, first, self.second[question][row])
+                self.second[question][row] += np.einsum("k,kij->ij", weights, belief.cov[:, slots[:, None], slots])
+            else:
+                _moments(weights, belief.points, slots, first, self.second[question][row])
+
+    def _cloud(self, placed: Placed, row: int, belief: Components, weights: Floats) -> tuple[list[Any], Floats]:
+        """Arguments for a row's function, and their weights (draws, K)."""
+        slots = placed.inputs[row]
+        if not len(slots):
+            return list(belief.arguments(placed, row)), weights[None]
+        if len(belief) <= DRAWS // 8:
+            white = _white(len(slots), max(DRAWS >> (len(belief) - 1).bit_length(), FEWEST_DRAWS))[:, None]
+        else:
+            white = np.multiply.outer([1, -1], self.rng.standard_normal((len(belief), len(slots))))
+        inputs = belief.mean[:, slots] + np.matvec(belief.sigma_points(slots)[0], white)
+        return list(belief.arguments(placed, row, inputs)), filled(weights / len(white), inputs.shape[:-1])
+
+    def _predict(self, placed: Placed, row: int, arguments: list[Any], weights: Floats) -> None:
+        question, held = placed.factor, weights > 0
+        first, chosen = self.first[question][row], weights[held]
+        if question.states:
+            table = question.function(np.arange(question.states)[:, None, None], *arguments)
+            first[:] = np.exp(np.broadcast_to(table, (question.states, *weights.shape))[:, held]) @ chosen
+            return
+        law, length = question.function(*arguments), first.shape[-1]
+        mean, var = law.moments()
+        mean = np.broadcast_to(mean, weights.shape + question.own)
+        cov = law.covariance() if question.own and not isinstance(law, distributions.Normal) else None
+        if isinstance(law, distributions.Normal) and question.own:
+            certain = Marginal(mean, np.zeros(length), lambda: np.zeros((length, length)))
+            given = normal.forward(certain, law.noise, None if question.seen is None else question.seen[row])
+            mean, cov = given.mean, given.cov()
+        if cov is None:
+            cov = np.asarray(var)[(..., None) if question.own else (..., None, None)] * np.eye(length)
+        mean = mean[held].reshape(len(chosen), *first.shape)
+        first[...] = np.tensordot(chosen, mean, 1)
+        cov = np.broadcast_to(cov, (*weights.shape, *first.shape, length))[held]
+        spread = (mean - first)[..., None] * (mean - first)[..., None, :]
+        self.second[question][row] = np.tensordot(chosen, cov + spread, 1)
+
+
+class Quantiles(Answers):
+    """Answers one question, with a quantile in place of each mean."""
+
+    def __init__(self, question: Predict, level: float) -> None:
+        super().__init__([question])
+        self.question, self.level = question, level
+
+    def record(self, rows: Sequence[tuple[Placed, int]], belief: Components, weights: Floats) -> None:
+        question = self.question
+        for placed, row in (each for each in rows if each[0].factor is question):
+            arguments, cloud = self._cloud(placed, row, belief, weights)
+            values = question.function(*arguments)
+            if not isinstance(question, Query):
+                cloud = np.broadcast_to(cloud, (math.ceil(DRAWS / cloud.size), *cloud.shape))
+                values = values.draw(self.rng, cloud.shape + question.own)
+            values = np.broadcast_to(values, cloud.shape + question.own)[cloud > 0]
+            found = np.quantile(values, self.level, axis=0, weights=cloud[cloud > 0], method="inverted_cdf")
+            self.first[question][row] = found
+
+
+@lru_cache(16)
+def _white(size: int, count: int) -> Floats:
+    """Evenly spread normal points, whose mean and covariance are exact."""
+    from scipy.stats import qmc
+
+    count = max(count, 4 << size.bit_length())
+    points = special.ndtri(qmc.Sobol(size, scramble=False).random(count) + 0.5 / count)
+    return np.asarray(np.linalg.solve(np.linalg.cholesky(points.T @ points / count), points.T).T)
+
+
+@kernel
+def _moments(weights: Floats, values: Floats, slots: Integers, mean: Floats, cov: Floats) -> None:
+    for i in range(len(slots)):
+        one, total = values[slots[i]], 0.0
+        for k in range(len(weights)):
+            total += weights[k] * (one[k] - one[0])
+        mean[i] = centre = one[0] + total
+        for j in range(i + 1):
+            other, other_centre, total = values[slots[j]], mean[j], 0.0
+            for k in range(len(weights)):
+                total += weights[k] * (one[k] - centre) * (other[k] - other_centre)
+            cov[i, j] = cov[j, i] = total
