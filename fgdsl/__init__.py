@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from fgdsl.message_types import Grid, Mixture, Particles, Point
     from fgdsl.model import Model, load, parse
     from fgdsl.program import Program
+    from fgdsl.rules.distributions import Law
+    from fgdsl.rules.registry import node
     from fgdsl.runtime.results import Mode, Posterior
 
 __all__ = [
@@ -23,6 +25,7 @@ __all__ = [
     "Error",
     "Grid",
     "InferenceError",
+    "Law",
     "Mixture",
     "Mode",
     "Model",
@@ -33,6 +36,7 @@ __all__ = [
     "Posterior",
     "Program",
     "load",
+    "node",
     "parse",
     "read_alist",
 ]
@@ -42,6 +46,8 @@ _HOMES = {
     "Mixture": "message_types",
     "Particles": "message_types",
     "Point": "message_types",
+    "Law": "rules.distributions",
+    "node": "rules.registry",
     "Mode": "runtime.results",
     "Model": "model",
     "Posterior": "runtime.results",

@@ -20,7 +20,7 @@ _COMMANDS = {
     "explain": "show types, ranges, the schedule, and what is approximate",
     "check": "look for mistakes in a model, and in its data if given",
 }
-_OPTIONS = ("query", "factorize", "learn", "rng", "tol", "max_iterations", "damping", "ep")
+_OPTIONS = ("query", "factorize", "learn", "rng", "method", "draws", "chains", "tol", "max_iterations", "damping", "ep")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -115,6 +115,9 @@ def _parser() -> argparse.ArgumentParser:
         add("--factorize", type=names, metavar="A,B", help="treat these variables' elements as independent")
         add("--learn", type=names, metavar="A,B", help="fit these inputs by maximum evidence")
         add("--rng", type=int, metavar="SEED", help="the seed of a fit's starts (0)")
+        add("--method", choices=["messages", "gibbs"], help="how to infer (messages)")
+        add("--chains", type=int, metavar="N", help="of Gibbs sampling (4)")
+        add("--draws", type=int, metavar="N", help="in each chain (1000)")
         add("--tol", type=float, help="the error at which loops stop (1e-6)")
         add("--max-iterations", type=int, metavar="N", help="the most sweeps of a loop (200)")
         add("--damping", type=float, help="the share of an old message that is kept (adaptive)")

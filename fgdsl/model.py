@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from fgdsl.compiler.driver import compile_model
-from fgdsl.compiler.schedule.context import Request
 from fgdsl.compiler.semantics.coverage import check_definitions
 from fgdsl.compiler.semantics.names import Names, resolve
+from fgdsl.compiler.semantics.request import Request
 from fgdsl.compiler.semantics.signature import Signature, signature_of
 from fgdsl.compiler.syntax import networks, parser
 from fgdsl.compiler.syntax.tree import Statement
@@ -23,12 +23,13 @@ from fgdsl.files.networks import Network
 from fgdsl.files.text import PathLike, read_text
 from fgdsl.message_types import MessageType
 from fgdsl.program import Program
+from fgdsl.runtime.binding import refuse_slips
 from fgdsl.runtime.columns import Data
 from fgdsl.runtime.options import Options
 from fgdsl.runtime.results import Mode, Posterior
 
 CACHED_PROGRAMS = 64
-_SHAPING = ("query", "factorize", "learn", "messages")  # the options on which the source depends
+_SHAPING = ("query", "factorize", "learn", "messages", "method")  # the options on which the source depends
 
 Selection = str | Iterable[str] | None
 
@@ -40,6 +41,7 @@ class Model:
     factorize       variables whose elements are treated as independent, in place of a joint treatment
     learn           inputs to fit by maximum evidence, from their values in the data
     messages        a message type for some variables, such as {"tau": fgdsl.Grid()}
+    method          "gibbs" to sample, with so many `chains` (4) and `draws` (1000)
     tol             the error at which a loop stops, in posterior standard deviations (1e-6)
     max_iterations  the most sweeps of a loop (200), or of a fit (2000)
     damping         the share of an old message that is kept; by default it adapts
@@ -75,6 +77,7 @@ class Model:
         factorize: Selection = None,
         learn: Selection = None,
         messages: Mapping[str, MessageType] | None = None,
+        method: str = "messages",
         **options: Any,
     ) -> Program:
         """The program of `infer`, `filter` or `most_probable` for data of this kind. Options become its defaults."""
@@ -83,15 +86,23 @@ class Model:
             raise OptionError("a program keeps its options as text, so compile takes a seed as rng")
         defaults = tuple((name, _plain(getattr(settings, name))) for name in sorted(options))
         names, wanted = self._names_for(data), None if query is None else _names(query)
-        request = Request(task, wanted, _names(factorize), _names(learn), _types(messages))
-        program = self._program(names, signature_of(names, data), request, defaults)
+        request = Request(task, wanted, _names(factorize), _names(learn), _types(messages), method)
+        signature = signature_of(names, data)
+        try:
+            program = self._program(names, signature, request, defaults)
+        except ModelError:  # a misspelled name is the likelier cause
+            known = {entry.name for entry in signature}
+            refuse_slips(
+                [name for name in data.names if name not in known], list(names.definitions.keys() - known), True
+            )
+            raise
         program.interface.ignored(data)
         return program
 
     def _run(self, task: str, data: Any, options: dict[str, Any]) -> Any:
         data = Data.of(data)
-        if task != "infer" and options.get("learn"):
-            fitted = self.infer(data, **(options | {"query": ()}))
+        if options.get("learn") and (task != "infer" or options.get("method") == "gibbs"):
+            fitted = self.infer(data, **(options | {"query": (), "method": "messages"}))
             result = self._run(task, data.including(fitted.params), options | {"learn": None})
             result.params, result.history, result.remarks = fitted.params, fitted.history, fitted.remarks
             result.converged &= fitted.converged
@@ -141,6 +152,8 @@ def load(path: PathLike) -> Model:
 
 
 def _names(selection: Selection) -> tuple[str, ...]:
+    if not isinstance(selection, Iterable | None):
+        raise OptionError(f"query, factorize and learn take names, not {selection!r}")
     names = [selection] if isinstance(selection, str) else () if selection is None else selection
     return tuple(dict.fromkeys(map(str, names)))
 

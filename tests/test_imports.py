@@ -15,6 +15,7 @@ LAYERS = [
     "regions",
     "runtime",
     "fitting",
+    "alternation",
     "files",
     "message_types",
     "compiler.syntax",

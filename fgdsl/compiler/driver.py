@@ -27,7 +27,6 @@ from fgdsl.compiler.sequential.roles import assign, has_chain, is_asked, is_open
 from fgdsl.compiler.sequential.scheduler import schedule_chain
 from fgdsl.compiler.sequential.stages import stages
 from fgdsl.errors import ModelError, closest
-from fgdsl.message_types import Grid
 
 Writer = Callable[[Context, nx.MultiGraph, set[str]], Schedule]
 
@@ -65,7 +64,7 @@ def compile_model(names: Names, signature: Signature, request: Request, options:
     if is_asked(request):
         return step_by_step()
     try:
-        unknowns, nodes = treat(model, query, request.task == "most_probable", request.having(Grid), request.factorize)
+        unknowns, nodes = treat(model, query, request)
         if not (is_open(request) and is_switching(unknowns, nodes)):
             return compiled(unknowns, nodes, schedule)
     except ModelError:

@@ -10,9 +10,9 @@ from numpy.random import Generator
 from scipy import special
 
 from fgdsl.arrays import Array, Floats, Shape
-from fgdsl.errors import DataError
+from fgdsl.errors import DataError, InferenceError
 from fgdsl.rules import normal, plates
-from fgdsl.tracing import LOG_COMPLEMENT, LOG_DET, plain, statistic, xlog, xlog_complement
+from fgdsl.tracing import LOG_COMPLEMENT, LOG_DET, Traced, plain, statistic, xlog, xlog_complement
 
 
 class Law:
@@ -23,10 +23,10 @@ class Law:
 
     def moments(self) -> tuple[Any, Any]:
         """The mean and the variance."""
-        raise NotImplementedError
+        raise InferenceError(f"{type(self).__name__} defines no moments(), which a prediction needs")
 
     def draw(self, rng: Generator, shape: Shape) -> Array:
-        raise NotImplementedError
+        raise InferenceError(f"{type(self).__name__} defines no draw(rng, shape), which draws and intervals need")
 
     def covariance(self) -> Floats | None:
         """Along the last axis, where that is known."""
@@ -64,6 +64,8 @@ class Normal(Law):
     axes: int = 0  # a value has this many, over which the density is joint
 
     def log_density(self, value: Any) -> Floats:
+        if isinstance(value, Traced):
+            return normal.log_density(np.zeros(value.shape), self.mean - value, self.noise, self.axes)
         return normal.log_density(np.asarray(value, dtype=float), self.mean, self.noise, self.axes)
 
     def moments(self) -> tuple[Any, Any]:

@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from fgdsl.arrays import Array, Floats, Shape
+from fgdsl.arrays import Array, Floats, Integers, Shape
 from fgdsl.errors import Error, element
+from fgdsl.rules import normal
+from fgdsl.rules.distributions import Normal
 from fgdsl.rules.messages import Marginal
-from fgdsl.rules.predict import Estimate
+from fgdsl.rules.predict import Estimate, draw_states
 from fgdsl.runtime.axes import Along
 
 MOST_DRAWS, FEWEST_DRAWS, DRAW_BUDGET = 10_000, 200, 30_000_000
@@ -23,6 +25,8 @@ class Belief:
 
     mean: Floats
     var: Floats
+    r_hat: Floats | None = None  # with `ess`, the effective sample size: after Gibbs sampling
+    ess: Floats | None = None
 
     def __init__(self, shape: Shape, axes: Sequence[Along]) -> None:
         self.shape, self.along = shape, tuple(axes)
@@ -84,6 +88,17 @@ class Real(Belief):
         low, high = np.quantile(draws, [(1 - level) / 2, (1 + level) / 2], axis=0, method="inverted_cdf")
         return low, high
 
+    def draw(self, rng: np.random.Generator) -> Floats:
+        """One draw of each element, or of each vector, by itself."""
+        if own := getattr(self.estimate, "draw", None):
+            return own(rng)
+        if not self.var.any():
+            return self.mean
+        cov = self.estimate.cov() if self.vector else None
+        return Normal(self.mean, normal.variance(self.var) if cov is None else normal.covariance(cov)).draw(
+            rng, self.shape
+        )
+
     def __repr__(self) -> str:
         return f"Real(mean={np.array2string(np.asarray(self.mean))}, sd={np.array2string(np.asarray(self.sd))})"
 
@@ -108,6 +123,13 @@ class Discrete(Belief):
     @cached_property
     def var(self) -> Floats:  # type: ignore[override]
         return np.vecdot(self.probs, (self._values - np.asarray(self.mean)[..., None]) ** 2)
+
+    def draw_codes(self, rng: np.random.Generator) -> Integers:
+        return draw_states(self.probs, rng)
+
+    def named(self, codes: Integers) -> Array:
+        """The states with these numbers."""
+        return np.array(self.states)[codes]
 
     def __repr__(self) -> str:
         return f"Discrete(states={self.states}, probs={np.array2string(self.probs)})"

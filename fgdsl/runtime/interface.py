@@ -54,7 +54,8 @@ class Interface:
             result = self.function(*arrays, lengths, settings)
         result.lengths, result.observed, result.ignored = lengths, list(self._observed), list(ignored)
         if not result.converged:
-            message = f"stopped after {result.iterations} iterations without converging; raise max_iterations"
+            remedy = "draws" if getattr(result, "draws", None) else "max_iterations"
+            message = f"stopped after {result.iterations} iterations without converging; raise {remedy}"
             warnings.warn(message, ConvergenceWarning, stacklevel=_depth_of_caller())
         return result
 

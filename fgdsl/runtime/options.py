@@ -21,6 +21,8 @@ _VALID: dict[str, tuple[Any, str]] = {
         lambda x: isinstance(x, np.random.Generator) or (isinstance(x, _WHOLE) and x >= 0),
         "a seed or Generator",
     ),
+    "chains": (lambda x: isinstance(x, _WHOLE) and x > 0, "a whole number from 1 up"),
+    "draws": (lambda x: isinstance(x, _WHOLE) and x >= 10, "a whole number from 10 up"),
     "progress": (lambda x: x in (None, True, False), "True or False"),
 }
 
@@ -33,12 +35,14 @@ class Options:
     ep: str = "auto"
     rng: Any = 0
     progress: bool | None = None  # by default a bar shows on long runs in a terminal or notebook
+    chains: int = 4
+    draws: int = 1000  # of each chain, after its warm-up
     max_fit_iterations: int = 2000  # of EM and variational fits; a given `max_iterations` sets it too
 
     def but(self, changes: dict[str, Any]) -> Options:
         for name, value in changes.items():
             if name not in _VALID:
-                match = closest(name, [*_VALID, "query", "factorize", "learn", "messages"])
+                match = closest(name, [*_VALID, "query", "factorize", "learn", "messages", "method"])
                 hint = f"did you mean {match}?" if match and match != name else f"a run takes {', '.join(_VALID)}"
                 raise OptionError(f"there is no option {name} here; {hint}")
             if not _VALID[name][0](value):

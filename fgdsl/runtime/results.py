@@ -75,11 +75,15 @@ class Result(Mapping[str, T], Generic[T]):
 
     __eq__, __hash__ = object.__eq__, object.__hash__
 
-    def _account(self, quantity: str, value: float) -> list[str]:
+    def _account(self, quantity: str, value: float | None) -> list[str]:
         progress = f", {'converged' if self.converged else 'NOT converged'} after {self.iterations} iterations"
+        total = (
+            ""
+            if value is None
+            else f"{quantity} {round(value, 12) + 0:.6g}{' (not normalised)' * (not self.normalised)}; "
+        )
         return [
-            f"{quantity} {value:.6g}{' (not normalised)' * (not self.normalised)}; "
-            f"{'exact' if self.exact else 'approximate'}{progress * bool(self.iterations)}",
+            f"{total}{'exact' if self.exact else 'approximate'}{progress * bool(self.iterations)}",
             *self.approximations,
             *self.remarks,
             *[f"observed: {report.listed(self.observed)}"] * bool(self.observed),
@@ -93,6 +97,7 @@ class Posterior(Result[Any]):
     def __init__(self, beliefs: dict[str, Real | Discrete], log_evidence: float, **account: Any) -> None:
         super().__init__(beliefs, **account)
         self.log_evidence = float(log_evidence)
+        self.draws: dict[str, Array] = {}  # after Gibbs sampling: (chains, draws, ...)
         for name, belief in beliefs.items():
             if isinstance(belief, Real) and (np.isnan(belief.mean).any() or np.isnan(belief.var).any()):
                 raise InferenceError(f"{name} has no defined mean and variance; look for values too large to square")
@@ -137,4 +142,4 @@ class Mode(Result[Array]):
 
 def chosen(codes: Integers, states: Sequence[Any]) -> Array:
     """The states with these numbers."""
-    return codes if states in (range(len(states)), [False, True]) else np.array(states)[codes]
+    return codes if list(states) == list(range(len(states))) else np.array(states)[codes]

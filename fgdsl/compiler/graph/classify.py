@@ -13,6 +13,7 @@ from fgdsl.compiler.graph.nodes import Gaussian, Node, Potential, Site, Table, T
 from fgdsl.compiler.graph.predictions import prediction
 from fgdsl.compiler.graph.projections import U, cuts, degree_between_cuts, is_affine, projections, quadratic
 from fgdsl.compiler.graph.sides import second_side
+from fgdsl.compiler.graph.tangents import with_tangents
 from fgdsl.compiler.graph.unknowns import Unknowns
 from fgdsl.compiler.semantics.expressions import ZERO, Expr, Plate, add_up, apply, is_truth
 from fgdsl.compiler.semantics.model import Relation
@@ -21,10 +22,11 @@ from fgdsl.compiler.syntax.vocabulary import DISTRIBUTIONS
 from fgdsl.errors import ModelError
 
 
-def classify(unknowns: Unknowns) -> tuple[Unknowns, list[Node]]:
+def classify(unknowns: Unknowns, tangents: bool = False, maximise: bool = False) -> tuple[Unknowns, list[Node]]:
     """The nodes, and the unknowns with the sides that their products ask for."""
     nodes: list[Node] = []
     for relation in unknowns.relations:
+        relation = with_tangents(relation, unknowns, on_chains=maximise) if tangents else relation
         if relation.target is None:
             nodes += (_factor if relation.kind == "factor" else _constraint)(relation, unknowns)
             continue
@@ -34,7 +36,7 @@ def classify(unknowns: Unknowns) -> tuple[Unknowns, list[Node]]:
     unknowns = replace(unknowns, second=second_side(nodes, unknowns))
     wanted = unknowns.predicted.intersection(unknowns.query)
     nodes += [prediction(relation, unknowns) for relation in unknowns.relations if relation.name in wanted]
-    return unknowns, fold_noise(nodes, unknowns)
+    return unknowns, nodes if maximise else fold_noise(nodes, unknowns)
 
 
 def outcome(law: Expr, code: Expr, unknowns: Unknowns, name: str) -> Expr:
@@ -103,14 +105,16 @@ def _normal_tie(relation: Relation, unknowns: Unknowns) -> Tie:
 
 
 def _robust_prior(relation: Relation, unknowns: Unknowns) -> Node:
-    """A Laplace or Student variable is flat, with a site on its distance from the location."""
-    if relation.source.kind not in ("Laplace", "StudentT"):
+    """A real variable that is not Normal is flat, with its density as a site."""
+    if relation.source.kind in ("Normal", "=") or unknowns.variables[relation.name].values != "real":
         raise _not_gaussian(relation, unknowns)
     relation = rewrite.elementwise(relation)
-    *others, location, scale = relation.value.args
-    assert relation.target
-    log_weight = Expr("density", relation.value.with_args(*others, ZERO, scale), apply("-", relation.target, location))
-    return _weighed(relation.source, relation.plate, log_weight, unknowns)
+    law, value = relation.value, relation.target
+    assert value
+    if law.value in ("Laplace", "StudentT"):  # then the location may be unknown too
+        *others, location, scale = law.args
+        law, value = law.with_args(*others, ZERO, scale), apply("-", value, location)
+    return _weighed(relation.source, relation.plate, Expr("density", law, value), unknowns)
 
 
 def _not_gaussian(relation: Relation, unknowns: Unknowns) -> ModelError:

@@ -6,11 +6,10 @@ from fgdsl.compiler.graph import rewrite
 from fgdsl.compiler.graph.conjugacy import uses_in
 from fgdsl.compiler.graph.laws import is_gaussian, is_tied, law_of
 from fgdsl.compiler.graph.nodes import Prediction
-from fgdsl.compiler.graph.projections import U, is_affine, products, projections
+from fgdsl.compiler.graph.projections import U, as_vector, is_affine, products, projections
 from fgdsl.compiler.graph.unknowns import Unknowns
-from fgdsl.compiler.semantics.expressions import ONE, ZERO, Dim, Expr, apply
+from fgdsl.compiler.semantics.expressions import Expr
 from fgdsl.compiler.semantics.model import Relation
-from fgdsl.compiler.syntax.tree import Statement
 from fgdsl.errors import ModelError
 
 
@@ -34,7 +33,7 @@ def prediction(relation: Relation, unknowns: Unknowns) -> Prediction:
     if len(found) == 1 and not found[0].shape:
         law = law.replace({found[0]: U})
     elif found:
-        law = law.replace(_stretches(found, source))
+        law = as_vector(law, found)
     joined, ports = rewrite.ports(Expr("vector", law, *found), unknowns)
     law, *found = joined.args
     is_linear = law.value in ("Bernoulli", "Flip", "Categorical") and _is_conjugate(law, relation, unknowns)
@@ -89,14 +88,3 @@ def _projections(relation: Relation, unknowns: Unknowns) -> tuple[Expr, list[Exp
     if not all(is_affine(part, unknowns) and part.rank <= 1 for part in found) or _spans_sides(law, unknowns):
         raise ModelError(f"{relation.name} cannot be predicted yet", relation.source.span, "Leave it out with query=.")
     return law, found
-
-
-def _stretches(parts: list[Expr], source: Statement) -> dict[Expr, Expr]:
-    """Where each projection lies in the vector U of them all."""
-    joined = Expr("bound", value="u", shape=(Dim("u", source.span),))
-    start, found = ZERO, {}
-    for part in parts:
-        position = Expr("range", start, value=part.shape[0], shape=part.shape) if part.shape else start
-        found[part] = Expr("subscript", joined, position, shape=part.shape)
-        start = apply("+", start, Expr("length", value=part.shape[0]) if part.shape else ONE)
-    return found

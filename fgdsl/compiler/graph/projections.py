@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 
 from fgdsl.compiler.graph.unknowns import Unknowns
-from fgdsl.compiler.semantics.expressions import ONE, ZERO, Expr, add_up, apply, number, terms
+from fgdsl.compiler.semantics.expressions import ONE, ZERO, Dim, Expr, add_up, apply, number, terms
 from fgdsl.compiler.syntax.vocabulary import COMPARISONS
+from fgdsl.errors import Span
 
 U = Expr("bound", value="u")  # stands for the projection in a site's factor
 
@@ -21,6 +22,8 @@ def is_affine(expr: Expr, unknowns: Unknowns) -> bool:
 def _degree(expr: Expr, unknowns: Unknowns) -> float:
     if unknowns.is_known(expr):
         return 0
+    if expr.op == "tangent":
+        return 1
     if expr.op == "variable":
         return 1 if expr.value in unknowns.real else math.inf
     degrees = [_degree(arg, unknowns) for arg in expr.args]
@@ -33,7 +36,8 @@ def _degree(expr: Expr, unknowns: Unknowns) -> float:
 
 def products(expr: Expr, unknowns: Unknowns) -> list[Expr]:
     """Where real unknowns multiply each other."""
-    return list(expr.parts(lambda part: part.op in _BILINEAR and not any(map(unknowns.is_tabular, part.args))))
+    found = expr.parts(lambda e: e.op == "tangent" or (e.op in _BILINEAR and not any(map(unknowns.is_tabular, e.args))))
+    return [part for part in found if part.op != "tangent"]
 
 
 def projections(expr: Expr, unknowns: Unknowns) -> tuple[Expr, list[Expr]]:
@@ -70,6 +74,17 @@ def _core(affine: Expr, unknowns: Unknowns) -> Expr:
         if len(inner) == 1:
             return _core(inner[0], unknowns)
     return affine
+
+
+def as_vector(expr: Expr, parts: list[Expr]) -> Expr:
+    """The expression, with each of these projections as its stretch of the vector U of them all."""
+    joined = Expr("bound", value="u", shape=(Dim("u", Span("", 1, 1, 1, "u")),))
+    start, found = ZERO, {}
+    for part in parts:
+        position = Expr("range", start, value=part.shape[0], shape=part.shape) if part.shape else start
+        found[part] = Expr("subscript", joined, position, shape=part.shape)
+        start = apply("+", start, Expr("length", value=part.shape[0]) if part.shape else ONE)
+    return expr.replace(found)
 
 
 def depends_on_u(expr: Expr) -> bool:

@@ -9,49 +9,95 @@ from dataclasses import replace
 from itertools import combinations
 
 from fgdsl.compiler.graph.classify import classify
-from fgdsl.compiler.graph.nodes import Node, Table, Tie
+from fgdsl.compiler.graph.nodes import Node, Site, Table, Tie
 from fgdsl.compiler.graph.projections import products
-from fgdsl.compiler.graph.unknowns import Unknowns, find_unknowns
+from fgdsl.compiler.graph.unknowns import FAMILIES, Unknowns, find_unknowns
+from fgdsl.compiler.semantics.expressions import Expr, is_truth
 from fgdsl.compiler.semantics.model import TypedModel
+from fgdsl.compiler.semantics.request import Request
 from fgdsl.errors import ModelError
+from fgdsl.message_types import Grid, Point
 
 MOST_GRIDDED = 2
 MOST_CANDIDATES = 10
 
 
-def treat(
-    model: TypedModel, query: Collection[str], maximise: bool, gridded: Collection[str], factorize: Collection[str]
-) -> tuple[Unknowns, list[Node]]:
-    """`gridded` scalars are on the grid in any case, and those to `factorize` never."""
+Treated = tuple[Unknowns, list[Node]]
 
-    def attempt(names: Collection[str]) -> tuple[Unknowns, list[Node]]:
-        fixed = {name: replace(model.variables[name], observed=True) for name in names}
+
+def treat(model: TypedModel, query: Collection[str], request: Request) -> Treated:
+    """Tangents are the last resort. In a search for the mode, what would go on a grid becomes a point."""
+    maximise, gridded, points = request.task == "most_probable", list(request.having(Grid)), list(request.having(Point))
+    _check_request(model, gridded, points)
+    if maximise:
+        points += [
+            v.name for v in model.variables.values() if v.values in FAMILIES and not v.observed and v.name not in points
+        ]
+
+    def attempt(names: Collection[str], tangents: bool) -> Treated:
+        fixed = {name: replace(model.variables[name], observed=True) for name in (*names, *points)}
         unknowns = find_unknowns(replace(model, variables=model.variables | fixed), query, maximise)
-        return classify(replace(unknowns, gridded=tuple(names)))
+        on_grid, at_point = ((), (*points, *names)) if maximise else (tuple(names), tuple(points))
+        unknowns, nodes = classify(replace(unknowns, gridded=on_grid, points=at_point), tangents, maximise)
+        _refuse_equalities(nodes, unknowns)
+        in_turn = maximise and (bool(at_point) or any(isinstance(node, Site | Tie) for node in nodes))
+        return replace(unknowns, is_maximised_in_turn=in_turn), nodes
 
-    possible = _scalars(model)
-    for name in gridded:
-        if name not in possible or len(gridded) > MOST_GRIDDED:
-            message = f"a grid takes up to {MOST_GRIDDED} unobserved real scalars, so it cannot take {name}"
-            raise ModelError(message, model.variables[name].span, "Leave it out of messages=.")
-    candidates = [name for name in possible if name not in {*gridded, *factorize}][:MOST_CANDIDATES]
-    second_best, refusal = None, None
-    for size in range(MOST_GRIDDED - len(gridded) + 1):
-        for names in combinations(candidates, size):
+    candidates = [name for name in _scalars(model) if name not in {*gridded, *points, *request.factorize}][
+        :MOST_CANDIDATES
+    ]
+    choices = [
+        [*gridded, *names]
+        for size in range(MOST_GRIDDED - len(gridded) + 1)
+        for names in combinations(candidates, size)
+    ]
+    refusals = []
+    for tangents in (False, True):
+        second_best = None
+        for names in choices:
             try:
-                treated = attempt([*gridded, *names])
+                treated = attempt(names, tangents)
             except ModelError as error:
-                refusal = refusal or error
+                refusals.append(error)
                 continue
-            if second_best is None and set(_overconfident(*treated)).isdisjoint(candidates):
+            if second_best is None and (maximise or set(_overconfident(*treated)).isdisjoint(candidates)):
                 return treated
             if not any(isinstance(node, Tie) or (isinstance(node, Table) and node.is_cut) for node in treated[1]):
                 return treated
             second_best = second_best or treated
-    if second_best:
-        return second_best
-    assert refusal
-    raise refusal
+        if second_best:
+            return second_best
+    raise refusals[0]
+
+
+def _check_request(model: TypedModel, gridded: list[str], points: list[str]) -> None:
+    for name in gridded:
+        if name not in _scalars(model) or len(gridded) > MOST_GRIDDED:
+            message = f"a grid takes up to {MOST_GRIDDED} unobserved real scalars, so it cannot take {name}"
+            raise ModelError(message, model.variables[name].span, "Leave it out of messages=.")
+    for variable in map(model.variables.__getitem__, points):
+        is_assigned = any(relation.name == variable.name and relation.kind == "=" for relation in model.relations)
+        if variable.observed or is_assigned or variable.values not in ("real", *FAMILIES):
+            message = (
+                f"a point stands for an unobserved real variable with a distribution, which {variable.name} is not"
+            )
+            raise ModelError(message, variable.span, "Leave it out of messages=, or use most_probable.")
+
+
+def _refuse_equalities(nodes: list[Node], unknowns: Unknowns) -> None:
+    """No node of a grid, and no step of a point, would meet an equation between them alone."""
+    fixed = {*unknowns.gridded, *unknowns.points}
+
+    def is_equation(part: Expr) -> bool:
+        is_equality = part.op == "==" or (part.op == "distribution" and part.value == "Certain")
+        return is_equality and any(side.variables & fixed and not side.contains(is_truth) for side in part.args)
+
+    for node in nodes:
+        if isinstance(node, Table) and node.log_weight.contains(is_equation):
+            names = " and ".join(sorted(fixed & node.log_weight.variables))
+            raise ModelError(
+                f"{names} would have to meet this equation exactly", node.source.span, "Give it some noise."
+            )
 
 
 def _scalars(model: TypedModel) -> list[str]:

@@ -26,6 +26,8 @@ class Unknowns:
     latent: frozenset[str]  # solved for; one with gaps is clamped where it is observed
     predicted: frozenset[str]  # nothing reads them, so they follow from the fit; those with gaps are also evidence
     gridded: tuple[str, ...] = ()  # scalars that count as observed, at each node of a grid
+    points: tuple[str, ...] = ()  # variables that count as observed, at values which a fit moves to their maximum
+    is_maximised_in_turn: bool = False  # the mode is sought, and no single region holds it
     second: frozenset[str] = (
         frozenset()
     )  # the real unknowns that are independent of the others, by which products multiply

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import TypeVar
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 from fgdsl.compiler.graph.nodes import Node
 from fgdsl.compiler.graph.unknowns import Unknowns
@@ -12,30 +12,19 @@ from fgdsl.compiler.schedule.printer import Printer, quoted, tupled
 from fgdsl.compiler.schedule.steps import Steps
 from fgdsl.compiler.semantics.expressions import Dim, Expr, Index, apply, number
 from fgdsl.compiler.semantics.model import TypedModel
-from fgdsl.errors import ModelError, OptionError
-from fgdsl.message_types import MessageType
+from fgdsl.compiler.semantics.request import Request
+from fgdsl.errors import ModelError
 
-Kind = TypeVar("Kind", bound=MessageType)
+if TYPE_CHECKING:
+    from fgdsl.compiler.schedule.curves import Curves
 
-
-@dataclass(frozen=True)
-class Request:
-    """What a program is to compute."""
-
-    task: str = "infer"
-    query: tuple[str, ...] | None = None  # by default every variable that is not wholly observed
-    factorize: tuple[str, ...] = ()
-    learn: tuple[str, ...] = ()
-    messages: tuple[tuple[str, MessageType], ...] = ()
-    method: str = "messages"
-
-    def having(self, kind: type[Kind]) -> dict[str, Kind]:
-        """The variables for which this message type is asked."""
-        return {name: each for name, each in self.messages if isinstance(each, kind)}
-
-    def __post_init__(self) -> None:
-        if self.task not in ("infer", "filter", "most_probable"):
-            raise OptionError(f'task must be "infer", "filter" or "most_probable", not {self.task!r}')
+POINT_KINDS = {
+    "real": "Real",
+    "positive": "Positive",
+    "probability": "Probability",
+    "simplex": "Simplex",
+    "definite": "Definite",
+}
 
 
 @dataclass
@@ -52,9 +41,14 @@ class Fitting:
 
 
 class Context:
+    curves: Curves
+
     def __init__(self, model: TypedModel, unknowns: Unknowns, request: Request, learned: dict[str, str]) -> None:
         """`learned` holds the kind of each learned input."""
-        self.model, self.unknowns, self.request, self.learned = model, unknowns, request, learned
+        self.model, self.unknowns = model, unknowns
+        self.learned = learned | {name: POINT_KINDS[model.variables[name].values] for name in unknowns.points}
+        self.method = "ascent" if unknowns.is_maximised_in_turn else request.method  # or "messages", or "gibbs"
+        self.request = replace(request, task="infer") if self.method == "ascent" else request
         self.steps = Steps([*LIBRARY, "given", "infer", "max", "len", "np", "sweep"])
         self.fitting = Fitting()
         observed = [name for name, variable in model.variables.items() if variable.observed]
@@ -67,7 +61,8 @@ class Context:
         self.arguments = {  # of the generated function
             name: code
             for name, code in self.data.items()
-            if name not in unknowns.gridded and not (name in model.inputs and model.inputs[name].default)
+            if name not in (*unknowns.gridded, *unknowns.points)
+            and not (name in model.inputs and model.inputs[name].default)
         }
         self.u = self.steps.reserve("u")  # the argument of functions of a projection
         self.evidence: list[str] = []  # its terms
@@ -79,10 +74,18 @@ class Context:
 
     def memory(self, name: str) -> str:
         """The argument by which a plan or a loop is carried from one sweep of a fit to the next."""
-        return f", memory=sweep.memory[{quoted(name)}]" if self.has_fit else ""
+        return (
+            f", memory=sweep.memory[{quoted(name)}]"
+            if self.has_fit and (self.method != "gibbs" or self.has_parameters)
+            else ""
+        )
 
     @property
     def has_fit(self) -> bool:
+        return self.has_parameters or self.method != "messages"
+
+    @property
+    def has_parameters(self) -> bool:
         return bool(self.learned or self.unknowns.parameters or self.unknowns.gridded or self.fitting.has_ties)
 
     def printer(self, node: Node) -> Printer:

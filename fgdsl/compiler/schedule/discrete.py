@@ -76,7 +76,10 @@ class Leaf:
         total = f"{self.product} + {self.forward}" if self.forward else self.product
         normaliser = steps.reserve(f"{self.name}_log_weight")
         names = f"{quoted(self.name)}, {quoted(', '.join(dict.fromkeys(self.labels)))}"
-        steps.define((self.probabilities, normaliser), f"equality.normalise({total}, {names})")
+        chances = steps.reserve(f"{self.name}_chances") if context.method == "gibbs" else self.probabilities
+        steps.define((chances, normaliser), f"equality.normalise({total}, {names})")
+        if context.method == "gibbs":
+            steps.define(self.probabilities, f"sweep.choose({chances})")
         context.evidence += [] if self.forward else [normaliser]  # with a site, the loop counts it
 
 
@@ -88,6 +91,7 @@ class DiscreteRegion:
         self.parts: list[str] = []
         self.sites: dict[str, str] = {}  # each with the message that it is given
         self.belief = self.steps.reserve("states_belief")
+        self.answers = self.belief if context.method == "messages" else self.steps.reserve("states_chosen")
         for name in variables:
             self.steps.heading = "Unknowns"
             array, states = context.arrays[name], f"np.arange({context.state_count(name)})"
@@ -143,7 +147,7 @@ class DiscreteRegion:
         else:
             inner = self.states(printer, node.ports, varying=not shared)
         table = self._add(f"{node.name}_table", f"discrete.table({weigh(inner)}, {ports}, {keywords})")
-        return lambda: f"{self.belief}.counts({table})"
+        return lambda: f"{self.answers}.counts({table})"
 
     def _label(self, node: Table | Tie) -> str:
         """With the observations that it reads, which share the blame if the evidence is impossible."""
@@ -174,25 +178,39 @@ class DiscreteRegion:
         self.sites[site] = self.steps.new(f"{node.name}_forward", forward)
         return self.steps.new(f"{node.name}_back", f"{self.belief}.cavity({site})")
 
+    def in_turn(self, node: Site, printer: Printer, forward: str, shape: list[str]) -> str:
+        """The message to a site from the states chosen last. It sends `forward` once the real unknowns are chosen."""
+        ports = self._ports(printer, node.ports)
+        table = self._add(f"{node.name}_table", f"discrete.table({forward}, {ports}, label={quoted(node.label)})")
+        self.context.fitting.remembered[table] = f"[{self.answers}.counts({table})]"
+        return self.steps.new(f"{node.name}_back", f"pinning.to_site(sweep.recall({quoted(table)}), {tupled(shape)})")
+
     def joint(self, printer: Printer, ports: Sequence[Expr]) -> str:
         if len(ports) == 1 and ports[0].variable and not ports[0].shape:
             key = tupled(printer.key(ports[0].positions, plain=True))
             return f"equality.gather({self.marginal(ports[0].variable)}, {tupled(printer.shape)}, {key})"
         query = self._add("joint_query", f"discrete.query({self._ports(printer, ports)})")
-        return f"plates.spread({self.belief}.joint({query}), {len(ports)}, {tupled(printer.shape)})"
+        return f"plates.spread({self.answers}.joint({query}), {len(ports)}, {tupled(printer.shape)})"
 
     def marginal(self, name: str) -> str:
-        return f"{self.belief}.marginal({self.context.arrays[name]})"
+        return f"{self.answers}.marginal({self.context.arrays[name]})"
 
     def close(self) -> None:
         context, steps, request = self.context, self.steps, self.context.request
         steps.heading = "The discrete region"
-        keywords = {"infer": [], "filter": ['task="filter"'], "most_probable": ['task="max"']}[request.task]
+        keywords = {"infer": [], "filter": ['task="filter"'], "most_probable": ['task="max"']}[
+            "most_probable" if context.method == "ascent" else request.task
+        ]
         keywords += ["factorize=True"] * any(name in request.factorize for name in self.variables)
         plan = steps.reserve("states_plan")
-        steps.define(plan, f"discrete.plan({', '.join(self.parts + keywords)})", after=("options",))
+        steps.define(plan, f"discrete.plan({', '.join(self.parts + keywords)})", after=("lengths",))
         given = ", ".join(f"{site}: {message}" for site, message in self.sites.items())
         steps.define(self.belief, f"{plan}.solve(options{f', {{{given}}}' * bool(given)})")
+        arrays = ", ".join(context.arrays[name] for name in self.variables)
+        if context.method == "gibbs":
+            steps.define(self.answers, f"sweep.states({plan}, {self.belief}, {arrays})")
+        elif context.method == "ascent":
+            steps.define(self.answers, f"modes.states({plan}, {self.belief}, options, {arrays})")
         context.plans.append(plan)
         context.runs.append(self.belief)
         context.evidence.append(f"{self.belief}.{'log_joint' if request.task == 'most_probable' else 'log_evidence'}")

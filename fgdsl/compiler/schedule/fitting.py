@@ -7,13 +7,14 @@ from textwrap import indent
 
 import networkx as nx
 
-from fgdsl.compiler.graph.nodes import Node, Prediction, Table, Tie
+from fgdsl.compiler.graph.nodes import Gaussian, Node, Prediction, Site, Table, Tie
 from fgdsl.compiler.graph.unknowns import FAMILIES
 from fgdsl.compiler.schedule.context import Context
 from fgdsl.compiler.schedule.outputs import Outputs
 from fgdsl.compiler.schedule.printer import Printer, quoted
 from fgdsl.compiler.schedule.steps import FUNCTION
 from fgdsl.compiler.semantics.expressions import is_truth
+from fgdsl.errors import ModelError
 from fgdsl.message_types import Grid
 
 FINE_GRIDS = {1: 600, 2: 45}  # nodes along each of so many scalars, where a result compares one with something
@@ -24,6 +25,8 @@ def write_fit(context: Context, factors: Sequence[Node], answers: Outputs) -> st
     parameters = [name for name in context.arrays if name in unknowns.parameters]
     for name in parameters:
         answers.add_parameter(name)
+    if unknowns.points:
+        context.notes.append(f"{', '.join(unknowns.points)}: maximised over, and then treated as known.")
     if fitting.cut:
         names = ", ".join(fitting.cut)
         context.notes.append(f"Variational messages cut the ties between {names}; the log evidence is a lower bound.")
@@ -53,9 +56,32 @@ def write_fit(context: Context, factors: Sequence[Node], answers: Outputs) -> st
         "grid": list(_grid(context, factors)),
         "gates": list(map(quoted, dict.fromkeys(fitting.gates))),
     }
+    is_tied = fitting.has_ties or bool(fitting.remembered)
+    flags: dict[str, object]
+    if context.method == "gibbs":
+        del lists["gates"]
+        is_exact = not any(isinstance(node, Site | Tie) for node in factors)
+        flags = {"collapsed": is_exact and unknowns.gridded, "fixed": not (context.has_parameters or is_tied)}
+        _refuse_rigid(context, factors if not is_exact else ())
+    else:
+        flags = {"variational": parameters or is_tied or (context.method == "ascent" and not context.learned)}
     keywords = [f"{key}={_listed(items)}" for key, items in lists.items() if items]
-    keywords += ["variational=True"] * bool(parameters or fitting.has_ties)
-    return "fit(\n" + indent("".join(f"{item},\n" for item in (FUNCTION, "options", *keywords)), "    ") + ")"
+    keywords += [f"{key}=True" for key, holds in flags.items() if holds]
+    call = "(\n" + indent("".join(f"{item},\n" for item in (FUNCTION, "options", *keywords)), "    ") + ")"
+    return {"messages": "fit{}", "gibbs": "gibbs.sample{}", "ascent": "modes.result(fit{})"}[context.method].format(
+        call
+    )
+
+
+def _refuse_rigid(context: Context, factors: Sequence[Node]) -> None:
+    for node in factors:
+        if (
+            isinstance(node, Gaussian)
+            and node.noise is None
+            and node.mean.variables.intersection(context.unknowns.gridded)
+        ):
+            message = "Gibbs sampling cannot move a scalar in an equation without noise"
+            raise ModelError(message, node.source.span, "Leave out method= to infer it by messages.")
 
 
 def _listed(items: Sequence[str]) -> str:
@@ -65,8 +91,11 @@ def _listed(items: Sequence[str]) -> str:
 
 def _learned(context: Context) -> Iterator[str]:
     for name, kind in context.learned.items():
-        default = context.model.inputs[name].default
-        start = context.data[name] if default is None else Printer(context).code(default)
+        if name in context.unknowns.points:
+            start = f"modes.start({quoted(kind)}, {context.shape(name)})"
+        else:
+            default = context.model.inputs[name].default
+            start = context.data[name] if default is None else Printer(context).code(default)
         differenced = ", differenced=True" * bool(name in context.fitting.differenced or context.unknowns.gridded)
         yield f"points.{kind}({quoted(name)}, {start}{differenced})"
 

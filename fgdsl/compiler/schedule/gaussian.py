@@ -24,6 +24,8 @@ class GaussianRegion:
         self.parts: list[str] = []
         self.belief = self.steps.reserve("belief")
         self.loop, self.block = map(self.steps.reserve, ("loop", "block")) if has_sites else ("", "")
+        self.whole: dict[str, str] = {}  # the queries from which a mode is read
+        self.has_flat = False
         self.in_blocks = True  # sites can be revised a few rows at a time
         self.steps.heading = "Unknowns"
         for name in variables:
@@ -31,6 +33,9 @@ class GaussianRegion:
             flat = ", flat=True" * (variable.declared or variable.observed or name in weighed)
             code = f"gaussian.variable({quoted(name)}, {context.shape(name)}{flat}{context.time_axis(name)})"
             self.steps.define(context.arrays[name], code)
+            self.has_flat |= bool(flat)
+            if context.request.task == "most_probable" or context.method == "ascent":
+                self.whole[name] = self.steps.new(f"{name}_query", f"gaussian.query({context.arrays[name]})")
             if variable.observed:
                 self.add(
                     f"{name}_seen",
@@ -49,12 +54,14 @@ class GaussianRegion:
             self.add(f"{node.name}_given", f"gaussian.define({printer.code(node.value)}, {mean}, {noise})")
         else:
             value, time = printer.aligned(printer.finite(node.value), rank), self.context.time(printer, rank)
+            if node.mean.contains(lambda part: part.op == "tangent"):
+                value = f"{self.context.curves.turn}.seen({value})"
             self.add(f"{node.name}_seen", f"gaussian.observe({value}, {mean}, {noise}, {quoted(node.label)}{time})")
         if learned := inputs_in(node.mean, node.noise, node.value).intersection(self.context.learned):
             self._add_gradient(node, replace(printer, traced=True), learned)
 
     def _add_gradient(self, node: Gaussian, printer: Printer, learned: set[str]) -> None:
-        if node.noise is None or self.context.unknowns.gridded or inputs_in(node.value) & learned:
+        if node.noise is None or self.context.unknowns.gridded or self.context.curves.curves:
             self.context.fitting.differenced |= learned
             return
         rank = max(node.value.rank, node.mean.rank)
@@ -80,21 +87,29 @@ class GaussianRegion:
             request.task == "filter"
         )
         plan = steps.reserve("plan")
-        steps.define(
-            plan, f"gaussian.plan({', '.join(self.parts + keywords)}{context.memory(plan)})", after=("options",)
-        )
+        parts = [
+            *self.whole.values(),
+            *self.parts,
+            *context.curves.queries(self.variables, self.belief, self.loop or self.belief),
+            *keywords,
+        ]
+        steps.define(plan, f"gaussian.plan({', '.join(parts)}{context.memory(plan)})", after=("lengths",))
         context.plans.append(plan)
+        blocks = ", blocks=False" * (not self.in_blocks)
+        arguments = f"{plan}, options{blocks}{context.memory(self.loop)}"
+        solve, loop = {
+            "messages": (f"{plan}.solve(options)", f"ep.Loop({arguments})"),
+            "ascent": (f"modes.gaussian({plan}, options)", f"modes.Loop({arguments})"),
+            "gibbs": (f"sweep.gaussian({quoted(plan)}, {plan})", f"sweep.loop({quoted(plan)}, {plan}{blocks})"),
+        }[context.method]
         if self.loop:
-            steps.define(
-                self.loop,
-                f"ep.Loop({plan}, options{', blocks=False' * (not self.in_blocks)}{context.memory(self.loop)})",
-            )
+            steps.define(self.loop, loop)
             steps.define(self.block, self.loop, is_loop=True)
             context.loops.append(self.block)
             steps.heading = "Results"
             steps.define(self.belief, f"{self.loop}.belief", after=(self.block,))
         else:
-            steps.define(self.belief, f"{plan}.solve(options)")
+            steps.define(self.belief, solve)
         context.runs.append(run := self.loop or self.belief)
         mode = f"gaussian.log_joint({plan}, {run})"
         context.evidence.append(mode if request.task == "most_probable" else f"{run}.log_evidence")

@@ -3,16 +3,17 @@
 LIBRARY = {
     name: module
     for module, names in {
+        "fgdsl.alternation": "gibbs modes pinning",
         "fgdsl.errors": "Span",
         "fgdsl.fitting": "conjugate gradients points products ties",
         "fgdsl.fitting.fit": "fit",
         "fgdsl.fitting.grid": "Scalar",
         "fgdsl.fitting.sweep": "Prior",
         "fgdsl.regions": "discrete gaussian sequential",
-        "fgdsl.rules": "averages equality interval mixture noise normal piecewise plates predict probit quadrature",
+        "fgdsl.rules": "averages equality interval mixture noise normal piecewise plates predict probit quadrature registry",
         "fgdsl.rules.distributions": "Bernoulli Beta Binomial Categorical Certain Dirichlet Flip Gamma Laplace Logit "
         "LogPoisson Normal Poisson Probit StudentT Wishart",
-        "fgdsl.runtime": "checks definitions ep fields results tables",
+        "fgdsl.runtime": "checks definitions ep fields nonlinear results tables",
         "fgdsl.runtime.axes": "Axis",
         "fgdsl.runtime.interface": "interface",
         "fgdsl.tracing": "plain",

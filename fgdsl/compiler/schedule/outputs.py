@@ -44,7 +44,7 @@ class Outputs:
         self.steps.heading = "Results"
         variable, array = self.context.model.variables[name], self.context.arrays[name]
         if self.maximise:
-            self.best[name] = self.steps.add(f"{name}_best", f"{region.marginal(name, array, False)}.mean")
+            self.best[name] = self.steps.add(f"{name}_best", f"{region.belief}.marginal({region.whole[name]}).mean")
         elif name in self.pieces:
             self.add_piece(name, _EVERYTHING, region.marginal(name, self._defined(name, array), variable.is_vector))
 

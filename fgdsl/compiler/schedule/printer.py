@@ -15,8 +15,10 @@ import numpy as np
 
 from fgdsl.compiler.graph.projections import depends_on_u
 from fgdsl.compiler.semantics.expressions import ONE, ZERO, Expr, Index, Plate, apply, is_truth
+from fgdsl.compiler.semantics.learned import inputs_in
 from fgdsl.compiler.syntax.vocabulary import COMPARISONS, MATHEMATICAL
 from fgdsl.errors import DataError, ModelError
+from fgdsl.rules.registry import NODES
 from fgdsl.runtime import checks
 
 if TYPE_CHECKING:
@@ -99,8 +101,8 @@ class Printer:
         checked = {
             part: Expr("check", part, value=("finite", part.text), shape=part.shape, span=part.span) for part in risky
         }
-        divisions = expr.parts(lambda part: part.op == "/" and not self.context.unknowns.is_known(part))
-        for division in divisions:
+        divisions = expr.parts(lambda part: part.op in ("/", "tangent") and not self.context.unknowns.is_known(part))
+        for division in (part for part in divisions if part.op == "/"):
             top, bottom = division.args
             checked[division] = self.finite(apply("*", top, apply("/", ONE, bottom, span=division.span)))
         return expr.replace(checked)
@@ -215,7 +217,11 @@ class Printer:
                 return self._array(expr, expr.value.values)
             case "text":
                 return quoted(expr.value)
-            case "input" if self.traced and expr.value in context.learned:
+            case "tangent":
+                return context.curves.tangent(self, args[0])
+            case "rule":
+                return f"{self.code(args[0])}.tilt({self.code(args[1])})"
+            case "input" | "variable" if self.traced and expr.value in context.learned:
                 return f"sweep.traced[{quoted(expr.value)}]"
             case "bilinear":
                 return f"products.Bilinear({self.code(args[0])})"
@@ -269,7 +275,8 @@ class Printer:
             case "distribution":
                 return self._distribution(expr)
             case "density":
-                return f"{self.code(args[0])}.log_density({self.code(args[1])})"
+                value = replace(self, traced=self.traced and args[0].value not in NODES).code(args[1])
+                return f"{self.code(args[0])}.log_density({value})"
         raise AssertionError(f"no code for {op}")
 
     def _picked(self, positions: Sequence[Expr]) -> str:
@@ -331,6 +338,10 @@ class Printer:
             mean, noise = expr.args
             axes = f", axes={expr.rank}" * bool(expr.rank)
             return f"Normal({self.aligned(mean, expr.rank)}, {self.noise(noise, expr.rank)}{axes})"
+        if expr.value in NODES:  # a user's code need not be traceable
+            self.context.fitting.differenced |= inputs_in(expr) | expr.variables
+            arguments = map(replace(self, traced=False).code, expr.args)
+            return f"registry.NODES[{quoted(expr.value)}].law({', '.join(arguments)})"
         return f"{expr.value}({', '.join(map(self.code, expr.args))})"
 
 

@@ -9,6 +9,7 @@ import networkx as nx
 from fgdsl.compiler.graph.nodes import Gaussian, Node, Potential, Prediction, Site, Table, Tie
 from fgdsl.compiler.schedule import outputs
 from fgdsl.compiler.schedule.context import Context
+from fgdsl.compiler.schedule.curves import Curves
 from fgdsl.compiler.schedule.discrete import Constant, DiscreteRegion, Leaf, is_whole
 from fgdsl.compiler.schedule.fitting import write_fit
 from fgdsl.compiler.schedule.predictions import predict
@@ -28,8 +29,11 @@ def schedule(context: Context, graph: nx.MultiGraph, trimmed: set[str]) -> Sched
     for dim in context.model.dims:
         context.length(dim)
     answers = outputs.Outputs(context, trimmed)
-    for own, variables in _components(context, graph):
-        _Component(context, own, variables, answers).write()
+    context.curves = Curves(context)
+    components = [_Component(context, own, variables, answers) for own, variables in _components(context, graph)]
+    for component in components:
+        component.write()
+    context.curves.close(not any(region.has_flat for component in components for region in component.reals.regions))
     if context.has_fit:
         return context.steps.schedule(write_fit(context, factors, answers), context.data.values())
     return context.steps.schedule(answers.result()[1], context.data.values())
@@ -46,10 +50,11 @@ def _check_task(context: Context, factors: list[Node]) -> None:
     if context.request.task == "filter" and not any(dim.root.chain for v in variables for dim in v.dims):
         hint = "Use infer, or give the unknown a time axis, as in w[0] ~ ...; w[t] = w[t-1]."
         raise ModelError("filter needs a chain, and no unknown depends on an earlier step", hint=hint)
-    for factor in factors:
-        if context.request.task == "most_probable" and isinstance(factor, Site):
-            message = "most_probable cannot run yet on real unknowns with a factor that is not Gaussian"
-            raise ModelError(message, factor.source.span, "Use infer, which gives their means.")
+    for factor in factors if context.method == "gibbs" else ():
+        is_curved = any(expr.contains(lambda part: part.op == "tangent") for expr in factor.linear)
+        if is_curved or (isinstance(factor, Tie) and factor.body) or context.learned:
+            message = "Gibbs sampling takes no points, and needs each factor to read each Gaussian region linearly"
+            raise ModelError(message, factor.source.span, "Leave out method= to infer it by messages.")
 
 
 def _components(context: Context, graph: nx.MultiGraph) -> Iterator[tuple[list[Node], list[str]]]:
@@ -95,7 +100,11 @@ class _Component:
         sites = [node for node in nodes if isinstance(node, Site)]
         if self.context.model.variables[name].observed or name in self.answers.trimmed or len(sites) > 1:
             return False
-        if task == "most_probable" or (task == "filter" and not all(is_whole(n, n.discrete[0]) for n in nodes)):
+        if (
+            task == "most_probable"
+            or self.context.method == "ascent"
+            or (task == "filter" and not all(is_whole(n, n.discrete[0]) for n in nodes))
+        ):
             return False
         alone = all(len(n.discrete) == 1 and n.discrete[0].variable and not n.discrete[0].shape for n in nodes)
         return alone and all(is_whole(site, site.ports[0]) for site in sites)

@@ -5,12 +5,15 @@ from __future__ import annotations
 from dataclasses import replace
 
 from fgdsl.compiler.graph.nodes import Site
+from fgdsl.compiler.graph.projections import U, depends_on_u
 from fgdsl.compiler.schedule.context import Context
 from fgdsl.compiler.schedule.discrete import DiscreteRegion, Leaf
 from fgdsl.compiler.schedule.functions import function_of_u, per_row
 from fgdsl.compiler.schedule.gaussian import GaussianRegion, over_plate
 from fgdsl.compiler.schedule.printer import quoted, tupled
+from fgdsl.compiler.semantics.expressions import Expr
 from fgdsl.compiler.semantics.learned import inputs_in
+from fgdsl.rules.registry import NODES
 
 
 class SiteSteps:
@@ -33,13 +36,17 @@ class SiteSteps:
             self._prepare_function()
         if isinstance(other, DiscreteRegion) or (other and node.rule != "probit"):
             region.in_blocks = False
+        self.chosen = ""  # the message from discrete states that are drawn or maximised in their turn
+        if isinstance(other, DiscreteRegion) and context.method != "messages":
+            shape = ["2", *self.shape] if node.rule == "probit" else self.shape
+            self.chosen = other.in_turn(node, printer, self._forward(self._final_cavity(), "")[0], shape)
         if context.learned:
             self._add_gradient()
 
     def _add_gradient(self) -> None:
         node, context, region = self.node, self.context, self.region
         context.fitting.differenced |= inputs_in(node.body, node.observed, node.blur.variance if node.blur else None)
-        if node.rule == "censored" or context.unknowns.gridded:
+        if node.rule == "censored" or context.curves.curves or context.unknowns.gridded:
             context.fitting.differenced |= inputs_in(node.projection)
         elif inputs_in(node.projection).intersection(context.learned):
             code = f"gradients.Projection({over_plate(replace(self.printer, traced=True), node.projection)})"
@@ -61,7 +68,8 @@ class SiteSteps:
         if self.other:
             printer = self.other.states(printer, node.ports)
             self.shape = [f"len({printer.bound[port]})" for port in node.ports] + self.shape
-        self.function = function = function_of_u(printer, node.body, self.shape, self.name)
+        body = Expr("rule", *node.body.args) if self._has_own_rule() else node.body
+        self.function = function = function_of_u(printer, body, self.shape, self.name)
         if node.rule == "interval":
             code = f"piecewise.weights({function.cuts}, {function.arguments()})"
             self.pieces = steps.add(f"{self.name}_pieces", code)
@@ -80,6 +88,18 @@ class SiteSteps:
                 f"gaussian.observe({value}, {self.projection}, normal.variance({noise}), {quoted(node.label)}{time})",
             )
             self.context.evidence.append(scale)
+
+    def _has_own_rule(self) -> bool:
+        """Whether the factor is a user's node with a `tilt`, and the projection is its first parameter and no more."""
+        body = self.node.body
+        if body.op != "density" or body.args[0].value not in NODES or self.context.method != "messages":
+            return False
+        (first, *others), value = body.args[0].args, body.args[1]
+        return (
+            hasattr(NODES[body.args[0].value].law, "tilt")
+            and first == U
+            and not any(map(depends_on_u, (*others, value)))
+        )
 
     def write_loop(self) -> None:
         steps, block, name = self.steps, self.region.block, self.name
@@ -136,7 +156,7 @@ class SiteSteps:
                 if node.rule != "probit" or isinstance(self.other, DiscreteRegion)
                 else ("", "")
             )
-            back = self.other.cavity(node, self.printer, forward)
+            back = self.chosen or self.other.cavity(node, self.printer, forward)
         else:
             back = steps.add(f"{self.name}_back", f"equality.observed({self.printer.code(node.body)}, 2)")
         if node.rule != "probit":
@@ -146,7 +166,9 @@ class SiteSteps:
 
     def _integrate(self, cavity: str, rows: str) -> str:
         function = self.function
-        if self.node.rule == "quadrature":
+        if self._has_own_rule():
+            code = f"registry.tilted({cavity}, {function.arguments(rows)})"
+        elif self.node.rule == "quadrature":
             cuts = f"piecewise.part({function.cuts}, {rows})" if rows else function.cuts
             code = f"quadrature.tilt({cavity}, {function.arguments(rows)}{f', cuts={cuts}' * bool(function.cuts)})"
         else:

@@ -175,7 +175,9 @@ def _with_loops(graph: nx.DiGraph, order: list[Step]) -> tuple[Step | Block, ...
     condensed = nx.condensation(graph.subgraph(order))
     members = {part: sorted(steps, key=rank.__getitem__) for part, steps in condensed.nodes(data="members")}
     parts = nx.lexicographical_topological_sort(condensed, key=lambda part: rank[members[part][0]])
-    return tuple(Block(head, tuple(body)) if body else head for head, *body in map(members.__getitem__, parts))
+    return tuple(
+        Block(head, _with_loops(graph, body)) if body else head for head, *body in map(members.__getitem__, parts)
+    )
 
 
 def _with_function(graph: nx.DiGraph, items: tuple[Step | Block, ...]) -> tuple[Step | Block, ...]:

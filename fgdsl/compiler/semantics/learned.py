@@ -28,7 +28,7 @@ def kinds_of_learned(model: TypedModel, names: Sequence[str]) -> dict[str, str]:
 
 
 def inputs_in(*exprs: Expr | None) -> set[str]:
-    return {part.value for expr in exprs if expr for part in expr.parts(lambda part: part.op == "input")}
+    return {part.value for expr in exprs if expr for part in expr.parts(lambda part: part.op in ("input", "variable"))}
 
 
 def _require_learnable(model: TypedModel, name: str) -> None:

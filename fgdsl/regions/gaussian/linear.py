@@ -101,8 +101,11 @@ class Linear(NDArrayOperatorsMixin):
 
 def variable(name: str, shape: Shape, *, flat: bool = False, time_axis: int | None = None) -> Linear:
     """A new array of unknowns."""
-    unknown = Variable(name, shape, flat, time_axis)
-    ones = (1,) * len(shape)
+    return whole(Variable(name, shape, flat, time_axis))
+
+
+def whole(unknown: Variable) -> Linear:
+    shape, ones = unknown.shape, (1,) * len(unknown.shape)
     positions = np.arange(unknown.size).reshape((*shape, 1))
     return Linear(shape, (Term(unknown, np.ones((*ones, 1)), positions),), np.zeros(ones))
 

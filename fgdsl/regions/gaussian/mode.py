@@ -2,20 +2,29 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from fgdsl.arrays import Floats
 from fgdsl.regions.gaussian.belief import Belief
 from fgdsl.regions.gaussian.independent import log_peak, precision_of, residuals
-from fgdsl.regions.gaussian.linear import as_linear
+from fgdsl.regions.gaussian.linear import Variable, as_linear
 from fgdsl.regions.gaussian.plan import Plan
 from fgdsl.rules.normal import Noise
 
 
-def log_joint(plan: Plan, belief: Belief) -> float:
-    """The log weight of the definitions, observations and potentials. A relation without noise weighs 1.
+def means(plan: Plan, belief: Belief) -> dict[Variable, Floats]:
+    """The plan's first queries are its whole variables."""
+    queries = plan.form.queries[: len(plan.form.variables)]
+    return {query.projection.terms[0].variable: belief.marginal(query).mean for query in queries}
 
-    The plan's queries are its whole variables.
-    """
-    mode = {query.projection.terms[0].variable: belief.marginal(query).mean for query in plan.form.queries}.__getitem__
+
+def log_joint(plan: Plan, belief: Belief) -> float:
+    return log_weight_at(plan, means(plan, belief))
+
+
+def log_weight_at(plan: Plan, values: Mapping[Variable, Floats]) -> float:
+    """The log weight of the definitions, observations and potentials. A relation without noise weighs 1."""
+    mode = values.__getitem__
     total = plan.log_constant
     for definition in plan.form.definitions:
         total += _log_density(definition.target.at(mode), definition.mean.at(mode), definition.noise)

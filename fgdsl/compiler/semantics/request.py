@@ -1,0 +1,31 @@
+"""What a program is to compute."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TypeVar
+
+from fgdsl.errors import OptionError
+from fgdsl.message_types import MessageType
+
+Kind = TypeVar("Kind", bound=MessageType)
+
+
+@dataclass(frozen=True)
+class Request:
+    task: str = "infer"
+    query: tuple[str, ...] | None = None  # by default every variable that is not wholly observed
+    factorize: tuple[str, ...] = ()
+    learn: tuple[str, ...] = ()
+    messages: tuple[tuple[str, MessageType], ...] = ()
+    method: str = "messages"
+
+    def having(self, kind: type[Kind]) -> dict[str, Kind]:
+        """The variables for which this message type is asked."""
+        return {name: each for name, each in self.messages if isinstance(each, kind)}
+
+    def __post_init__(self) -> None:
+        if self.task not in ("infer", "filter", "most_probable"):
+            raise OptionError(f'task must be "infer", "filter" or "most_probable", not {self.task!r}')
+        if self.method not in ("messages", "gibbs") or (self.method == "gibbs" and self.task != "infer"):
+            raise OptionError(f'method must be "messages", or "gibbs" for infer, not {self.method!r}')

@@ -1,0 +1,137 @@
+"""Smooth functions of several real unknowns, replaced by their tangents at the mode: damped Gauss-Newton steps."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Iterator
+from typing import Any
+
+import numpy as np
+
+from fgdsl.arrays import Floats, Shape
+from fgdsl.errors import InferenceError
+from fgdsl.regions import gaussian
+from fgdsl.regions.gaussian.linear import Linear
+from fgdsl.rules import plates
+from fgdsl.runtime.options import Options
+
+STEP = 1e-6  # of a central difference, relative to the size of its argument
+BEND = 0.3  # how far a function may leave its tangent within one step, beside the change along it
+HALVINGS = 60
+REACHES = (0.1, -0.1, 1.0, -1.0, 2.0, -2.0)  # of the starts, in pairs that lie opposite each other
+
+
+class Curve:
+    """`function(u, *parameters)` for each turn of the plate, where u is a vector of projections."""
+
+    def __init__(self, u: Linear, plate: Shape, label: str, function: Callable[..., Any], *parameters: Any) -> None:
+        self.u, self.plate, self.label = u.broadcast((*plate, 1)), plate, label
+        self.query = gaussian.query(u.compact(1))
+        self._function, self._parameters = function, parameters
+
+    def at(self, u: Floats) -> Floats:
+        """(rows, *own)"""
+        return np.asarray(self._function(plates.rows(u, self.plate, 1), *self._parameters), dtype=float)
+
+    def slopes(self, u: Floats) -> Floats:
+        """(rows, *own, projections)"""
+        sizes = np.abs(u).reshape(-1, u.shape[-1]).max(axis=0, initial=0)
+        steps = np.diag(STEP * np.where(sizes > 0, sizes, 1))
+        return np.stack([(self.at(u + step) - self.at(u - step)) / (2 * step.max()) for step in steps], axis=-1)
+
+    def is_defined(self, u: Floats) -> bool:
+        return bool(np.isfinite(self.slopes(u)).all())
+
+    def tangent(self, u: Floats, is_level: bool) -> Linear:
+        value, slopes = self.at(u), self.slopes(u)
+        if is_level:
+            value, slopes = np.where(np.isfinite(value) & (value > 0), value, 0.5), np.zeros(slopes.shape)
+        if not (np.isfinite(value).all() and np.isfinite(slopes).all()):
+            raise InferenceError(f"{self.label} is undefined where the search for its mode starts; give it a prior")
+        own = value.shape[1:]
+        offsets: Any = (self.u - u)[(..., *[None] * len(own), slice(None))]
+        return np.vecdot(slopes.reshape(self.plate + slopes.shape[1:]), offsets) + value.reshape(self.plate + own)
+
+    def is_straight(self, u: Floats, step: Floats) -> bool:
+        slopes, rows = self.slopes(u), plates.rows(step, self.plate, 1)
+        rows = rows[(slice(None), *[None] * (slopes.ndim - 2))]
+        before = self.at(u)
+        bend = np.linalg.norm(self.at(u + step) - before - np.vecdot(slopes, rows))
+        return self.is_defined(u + step) and bool(
+            bend <= BEND * np.linalg.norm(np.vecdot(np.abs(slopes), np.abs(rows))) + 1e-9 * np.linalg.norm(before)
+        )
+
+
+class Loop:
+    """Climbs from several starts around the prior mean, and ends at the mode with the most evidence.
+
+    The first turn leaves out all curves, to find that mean, unless some unknown has no prior.
+    """
+
+    def __init__(self, options: Options, has_prior: bool = True) -> None:
+        self._options, self._is_blind = options, has_prior
+        self._points: dict[Curve, Floats] = {}
+        self._beliefs: dict[Curve, Any] = {}
+        self._noise: dict[Any, Floats] = {}
+        self._log_evidence: dict[Curve, float] = {}
+        self._rng = np.random.default_rng(options.rng)
+        self.converged, self.iterations = False, 0
+
+    @property
+    def approximations(self) -> list[str]:
+        return [f"{curve.label} is replaced by its tangent at the mode." for curve in self._points]
+
+    def tangent(self, curve: Curve) -> Linear:
+        if curve not in self._points:
+            self._points[curve] = curve.query.projection.at(lambda variable: 1 + 0.1 * self._jitter(variable))
+        return curve.tangent(self._points[curve], self._is_blind)
+
+    def seen(self, value: Any) -> Any:
+        return np.full(np.shape(value), np.nan) if self._is_blind else value
+
+    def update(self, curve: Curve, belief: Any, log_evidence: float) -> None:
+        self._beliefs[curve], self._log_evidence[curve] = belief.marginal(curve.query), log_evidence
+
+    def _jitter(self, variable: Any) -> Floats:
+        return self._noise.setdefault(variable, self._rng.standard_normal(variable.shape))
+
+    def __iter__(self) -> Iterator[Loop]:
+        found = []
+        if self._is_blind:
+            yield self
+            centres = {curve: (mean, np.minimum(np.sqrt(var), 1)) for curve, (mean, var, _) in self._beliefs.items()}
+            self._is_blind = False
+        else:
+            found.append((yield from self._climb()))
+            centres = {curve: (np.zeros(point.shape), np.ones(point.shape)) for curve, point in self._points.items()}
+        for reach in REACHES if self._options.tol else REACHES[: not found]:
+            self._noise = {} if reach > 0 else self._noise
+            for curve, (mean, scale) in centres.items():
+                self._points[curve] = mean + reach * scale * np.tanh(
+                    curve.query.projection.without_offset().at(self._jitter)
+                )
+            if all(curve.is_defined(point) for curve, point in self._points.items()):
+                found.append((yield from self._climb()))
+        if not found:
+            raise InferenceError(f"{next(iter(centres)).label} is undefined near the prior mean; move the prior")
+        self.converged, _, self.iterations, self._points = max(found, key=lambda each: (each[0], round(each[1], 3)))
+        yield self
+
+    def _climb(self) -> Generator[Loop, None, tuple[bool, float, int, dict[Curve, Floats]]]:
+        """Gives whether it converged, the evidence, the iterations and the points."""
+        share, last, converged, iterations = 1.0, None, False, 0
+        while not converged and iterations < self._options.max_iterations:
+            yield self
+            iterations += 1
+            steps = {curve: belief.mean - self._points[curve] for curve, belief in self._beliefs.items()}
+            units = (np.sqrt(b.var) + 1e-2 * np.abs(b.mean).max(initial=0) + 1e-150 for b in self._beliefs.values())
+            step = np.concatenate([(own / unit).ravel() for own, unit in zip(steps.values(), units, strict=True)])
+            converged = bool(np.abs(step).max(initial=0) < self._options.tol)
+            if last is not None and last.any():  # the share at which the last step would have left nothing along it
+                share = min(max(share / (1 - min(step @ last / (last @ last), 0.5)), 1e-3), 1.0)
+            for _ in range(HALVINGS):
+                if all(curve.is_straight(self._points[curve], share * own) for curve, own in steps.items()):
+                    self._points = {curve: self._points[curve] + share * own for curve, own in steps.items()}
+                    break
+                share /= 2
+            last = step
+        return converged, sum(self._log_evidence.values()), iterations, dict(self._points)
