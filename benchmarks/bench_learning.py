@@ -70,7 +70,7 @@ def _baum_welch(model, kind, data, names, attributes):
     seconds, post = best(lambda: program.run(data))
 
     def peer():
-        fitted = kind(STATES, n_iter=1000, tol=1e-4, init_params="", implementation="scaling")
+        fitted = kind(STATES, n_iter=1000, tol=1e-6, init_params="", implementation="scaling")
         for attribute, value in attributes.items():
             setattr(fitted, attribute, value.copy())
         return fitted.fit(data["y"][:, None])

@@ -70,6 +70,7 @@ def contracted(one: Array, other: Array, full: Shape, shape: Shape) -> Array:
     varying = {*axes[0], *axes[1]}
     kept = [n for n in sorted(varying) if shape[n] != 1]
     operands: Any = (arrays[0].squeeze(), axes[0], arrays[1].squeeze(), axes[1], kept)
-    sums = np.einsum(*operands, optimize=math.prod(full) > 50_000)
+    is_matrix_product = math.prod(full[n] for n in varying) > max(arrays[0].size, arrays[1].size, 50_000)
+    sums = np.einsum(*operands, optimize=is_matrix_product)
     repeats = math.prod(length for n, length in enumerate(full) if shape[n] == 1 and n not in varying)
     return np.broadcast_to(repeats * sums.reshape([shape[n] if n in kept else 1 for n in range(len(full))]), shape)

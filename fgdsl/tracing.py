@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -82,14 +83,11 @@ class Source(Traced):
     """A whole parameter. It keeps each statistic that was asked of it, since its messages arrive there."""
 
     def __init__(self, expected: Callable[[Statistic], Traced]) -> None:
-        mean = expected(MEAN)
-        self._expected, self._asked = expected, dict[Statistic, Traced]()
-        super().__init__(mean.value, mean.inputs, self._statistic)
-
-    def _statistic(self, which: Statistic) -> Traced:
-        if which not in self._asked:
-            self._asked[which] = self._expected(which)
-        return self._asked[which]
+        mean, asked = expected(MEAN), dict[Statistic, Traced]()
+        self._asked = asked
+        super().__init__(
+            mean.value, mean.inputs, lambda which: asked.get(which) or asked.setdefault(which, expected(which))
+        )
 
     def messages(self, flows: dict[int, Flow]) -> dict[Statistic, Flow]:
         nodes: dict[Statistic, Traced] = {MEAN: self, **self._asked}
@@ -108,6 +106,19 @@ def node(value: Any, *inputs: tuple[Any, Back], through: Any = None) -> Any:
     """`value`, traced back to those of its inputs that are traced."""
     traced = [pair for pair in inputs if isinstance(pair[0], Traced)]
     return Traced(value, traced, through) if traced else value
+
+
+def joint_node(value: Any, inputs: Sequence[Any], back: Callable[[Flow], Sequence[Flow]]) -> Any:
+    """A `node` whose inputs' flows share their work: `back` gives them all."""
+    flows: list[Flow] = []
+
+    def own(number: int, flow: Flow) -> Flow:
+        if number == first:
+            flows[:] = back(flow)
+        return flows[number]
+
+    first = next((n for n, each in enumerate(inputs) if isinstance(each, Traced)), None)
+    return node(value, *((each, partial(own, number)) for number, each in enumerate(inputs)))
 
 
 def backward(seeds: Iterable[tuple[Any, Any]]) -> dict[int, Flow]:

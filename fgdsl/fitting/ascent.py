@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
+from functools import partial
+from itertools import islice
 
 import numpy as np
 
+from fgdsl.arrays import Floats
+from fgdsl.fitting.acceleration import Anderson
 from fgdsl.fitting.starts import Start
 from fgdsl.fitting.sweep import Problem, State, Sweep
 
@@ -13,9 +18,9 @@ SEEDED_SWEEPS = 3
 ROUNDING = 1e-13
 
 
-def negligible(sweep: Sweep) -> float:
-    """The gain under which a fit has converged."""
-    return sweep.problem.options.tol / 1000 + ROUNDING * abs(sweep.objective)
+def negligible(problem: Problem, objective: float) -> float:
+    """The gain under which a fit has converged. A sum over a million rows has some eleven good digits."""
+    return problem.options.tol * (1e-3 + 1e-5 * abs(objective)) + ROUNDING * abs(objective)
 
 
 def begin(problem: Problem, state: State, start: Start) -> Sweep:
@@ -39,58 +44,77 @@ def _next(sweep: Sweep, group: int, learn: bool) -> State:
     return state._replace(values={**state.values, **sweep.em_values()}) if learn else state
 
 
-def step(sweep: Sweep) -> Sweep:
-    """Update every belief once."""
-    for group in range(_groups(sweep.problem)):
-        sweep = Sweep(sweep.problem, sweep.updated(group))
-    return sweep
+def climb(sweep: Sweep, learn: bool) -> Iterator[tuple[Sweep, bool]]:
+    """Accelerated steps, each with whether it has converged. A leap counts only if it gains.
 
-
-def em(sweep: Sweep) -> Iterator[Sweep]:
-    """Update the inputs too. It ends at a step that loses, as one that is only nearly in closed form may."""
-    while sweep.problem.is_variational or sweep.em_values():
-        new: Sweep | None = sweep
-        for group in range(_groups(sweep.problem)):
-            new = new and sweep.problem.attempt(_next(new, group, learn=group == 0))
-        if new is None or new.objective < sweep.objective - negligible(sweep):
+    With `learn` the inputs move too. It then ends at a step that loses, as one that is only nearly in closed form may.
+    """
+    problem, anderson, is_near = sweep.problem, Anderson(), False
+    advance = problem.attempt if learn else partial(Sweep, problem)
+    while problem.is_variational or sweep.em_values():
+        last, end = sweep, _next(sweep, 0, learn)
+        for group in range(1, _groups(problem)):
+            if (middle := advance(end)) is None:
+                return
+            last, end = middle, middle.updated(group)
+        space, new = _Space(sweep, end, learn), None
+        if space.has(sweep.state) and (leap := anderson.leap(space.start, space.end, space.scale)) is not None:
+            new = None if is_near else problem.attempt(space.state(leap))
+            if not is_near and (new is None or new.objective < last.objective - ROUNDING * abs(last.objective)):
+                anderson.retreat()
+                new = None
+        is_plain, new = new is None, new or advance(end)
+        if new is None or (learn and new.objective < sweep.objective - negligible(sweep.problem, sweep.objective)):
             return
-        yield (sweep := new)
-
-
-def accelerated(sweep: Sweep) -> Iterator[tuple[Sweep, bool]]:
-    """Steps of the beliefs under Varadhan and Roland's squared extrapolation. Each comes with whether it was plain."""
-    longest = 4.0
-    while True:
-        yield (one := step(sweep)), True
-        yield (two := step(one)), True
-        before, sweep = sweep.state.messages, two
-        if before.keys() != two.state.messages.keys():
-            continue
-        first = {key: one.state.messages[key] - before[key] for key in before}
-        bend = {key: two.state.messages[key] - one.state.messages[key] - first[key] for key in before}
-        scales = {key: np.mean(message**2) + 1e-300 for key, message in two.state.messages.items() if message.size}
-        speed, turn = (sum(np.sum(change[key] ** 2) / scales[key] for key in scales) for change in (first, bend))
-        length = min(np.sqrt(speed / turn), longest) if turn else 1.0
-        if 0.7 < length < 1.2:
-            continue
-        leap = {key: before[key] + 2 * length * first[key] + length**2 * bend[key] for key in before}
-        bold = two.problem.attempt(two.state._replace(messages=leap))
-        if bold and bold.objective < two.objective:
-            yield two, False
-            bold = two.problem.attempt(bold.updated(0))
-        if bold and bold.objective >= two.objective:
-            sweep, longest = bold, longest * (4 if length == longest else 1)
+        gain, least, sweep = abs(new.objective - sweep.objective), negligible(problem, new.objective), new
+        is_near = gain < least
+        if problem.is_variational:
+            yield sweep, is_near and is_plain
         else:
-            longest = max(length / 2, 2.0)
-        yield sweep, False
+            yield sweep, (is_near and is_plain) or (gain < 1000 * least and sweep.squared_slope() < least / 10)
+
+
+class _Space:
+    """States as flat vectors, round one step."""
+
+    def __init__(self, sweep: Sweep, end: State, learn: bool) -> None:
+        self._end, self._points = end, sweep.problem.learned if learn else ()
+        self._sweep = sweep
+
+    def has(self, state: State) -> bool:
+        """Whether it holds all the messages, as the first of a fit does not."""
+        return all(np.shape(state.messages.get(key, ())) == np.shape(m) for key, m in self._end.messages.items())
+
+    def _parts(self, state: State) -> list[Floats]:
+        inputs = [point.free(np.asarray(state.values[point.name])) for point in self._points]
+        return inputs + [state.messages[key] for key in self._end.messages]
+
+    @property
+    def start(self) -> Floats:
+        return np.concatenate(self._parts(self._sweep.state), axis=None)
+
+    @property
+    def end(self) -> Floats:
+        return np.concatenate(self._parts(self._end), axis=None)
+
+    @property
+    def scale(self) -> Floats:
+        values = self._sweep.state.values
+        scales = [point.scale(np.asarray(values[point.name]), self._sweep.messages(point)) for point in self._points]
+        scales += [1 / np.sqrt(np.sum(m**2) / max(m.size, 1) or 1) for m in self._end.messages.values()]
+        return np.concatenate(list(map(np.broadcast_to, scales, map(np.shape, self._parts(self._end)))), axis=None)
+
+    def state(self, vector: Floats) -> State:
+        shapes, end = list(map(np.shape, self._parts(self._end))), self._end
+        parts = map(np.reshape, np.split(vector, np.cumsum(list(map(math.prod, shapes)))[:-1]), shapes)
+        values = {point.name: point.bound(next(parts), np.asarray(end.values[point.name])) for point in self._points}
+        return State({**end.values, **values}, dict(zip(end.messages, parts, strict=True)))
 
 
 def settled(sweep: Sweep) -> Sweep:
     """The sweep once its beliefs have stopped changing."""
-    if not sweep.problem.is_variational:
-        return sweep
-    for _, (new, is_plain) in zip(range(sweep.problem.options.max_fit_iterations), accelerated(sweep), strict=False):
-        gain, sweep = new.objective - sweep.objective, new
-        if is_plain and abs(gain) < negligible(new) / 10:
-            break
+    if sweep.problem.is_variational:
+        for sweep, converged in islice(climb(sweep, learn=False), sweep.problem.options.max_fit_iterations):  # noqa: B020
+            if converged:
+                break
     return sweep

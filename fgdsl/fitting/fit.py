@@ -22,7 +22,7 @@ from fgdsl.runtime.results import Discrete, Posterior
 STARTS, FEW_STARTS, MANY_ROWS = 8, 2, 10_000
 TRIAL_ITERATIONS = 20  # after which starts are compared
 MARGIN = 0.01  # by which a later start must win
-EM_STEPS = 12  # at most, while they shrink slowly
+EM_STEPS = 10  # after which they must be shrinking quickly
 
 
 def fit(
@@ -52,21 +52,17 @@ class _Climb:
 
     def __init__(self, sweep: Sweep, progress: Progress) -> None:
         self.sweep, self.history, self.converged, self._progress = sweep, [sweep.objective], False, progress
-        if sweep.problem.learned or not sweep.problem.is_variational:
-            self._steps: Iterator[tuple[Sweep, bool]] = ((new, True) for new in ascent.em(sweep))
-        else:
-            self._steps = ascent.accelerated(sweep)
+        self._steps = ascent.climb(sweep, learn=bool(sweep.problem.learned))
 
     def advance(self, iterations: int, stop: Callable[[list[float]], bool] = lambda history: False) -> _Climb:
         """Go on until this many iterations are done in all."""
         options = self.sweep.problem.options
         left = 0 if self.converged else min(iterations, options.max_fit_iterations) + 1 - len(self.history)
-        for sweep, is_plain in islice(self._steps, max(left, 0)):
+        for sweep, converged in islice(self._steps, max(left, 0)):
             self.sweep = sweep
             self.history.append(self.sweep.objective)
             self._progress.tick(self.sweep.objective)
-            gain = abs(self.history[-1] - self.history[-2])
-            self.converged = bool(options.tol) and is_plain and gain < ascent.negligible(self.sweep)
+            self.converged = bool(options.tol) and converged
             if self.converged or stop(self.history):
                 break
         return self
@@ -140,10 +136,9 @@ class _Fit:
 
     def _em_is_slow(self, history: list[float]) -> bool:
         """Whether quasi-Newton steps should take over."""
-        if not (self.problem.learned and self.options.tol) or len(history) < 4:
+        if not (self.problem.learned and self.options.tol) or len(history) < EM_STEPS:
             return False
-        before, gain = np.diff(history[-3:]).tolist()
-        return gain > 0.2 * before and (len(history) > EM_STEPS or gain < 1e-3 * (history[-1] - history[1]))
+        return history[-1] - history[-4] > 0.3 * (history[-4] - history[-7])
 
     def _settled(self, state: State) -> Sweep | None:
         with suppress(Error, np.linalg.LinAlgError):
@@ -164,17 +159,20 @@ class _Fit:
             self.progress.tick(objective)
 
         problem, options = self.problem, self.options
-        least = options.tol and options.tol / 1000 + ascent.ROUNDING * abs(trial.objective)
+        least = options.tol and ascent.negligible(problem, trial.objective)
+        is_flat = isinstance(trial, Sweep) and trial.squared_slope() < least / 10  # EM has left nothing to search for
         while (left := options.max_fit_iterations + 1 - len(history)) > 0:
             search, before = optimiser.Search(problem, self._evaluate, trial), trial.objective
-            search.run(min(left, 100), least, report)
+            if not is_flat:
+                search.run(min(left, 100), least, report)
+            is_flat = False
             trial = search.best
             if _has_collapsed(problem, trial):
                 break
             settled = trial.objective - before < 100 * least or search.slope < 1e-4
             if settled and len(history) <= options.max_fit_iterations:
                 trial = optimiser.escaped(problem, self._evaluate, trial, least)
-            if trial.objective > history[-1] or trial.objective == before:
+            if trial.objective > history[-1] or (trial.objective == before and not options.tol):
                 history[options.max_fit_iterations :] = []
                 report(trial.objective)
             if settled and options.tol and trial is search.best:

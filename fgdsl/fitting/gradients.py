@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from fgdsl.arrays import Floats, summed_to
+from fgdsl.arrays import Floats, contracted, summed_to
 from fgdsl.regions import gaussian
 from fgdsl.regions.gaussian.linear import Linear, Term, as_linear
 from fgdsl.rules import plates
@@ -52,9 +52,13 @@ class Factor:
             return self._of_vectors(belief)
         variance, mean, var = plain(spread), belief.mean, belief.var
         precision = np.where(self.seen, np.where(variance > 0, 1 / variance, np.nan), 0.0)
-        counts = np.broadcast_to(self.seen & (variance > 0), self.error.shape)
-        squares = (mean[..., 0] ** 2 + var[..., 0] if self.traced else mean**2 + var) * counts
-        to_noise = [(statistic(spread, RECIPROCAL), Flow(-squares / 2)), (statistic(spread, LOG), Flow(counts / -2))]
+        mean, var = (mean[..., 0], var[..., 0]) if self.traced else (mean, var)
+        counted = self.seen & (variance > 0)
+        # Counting the error's variance against the cases, not with the squares, keeps the gradient. It turns EM's step
+        # into that of MacKay, Fellner and Schall, which is as much longer as the data say little of each error.
+        squares = contracted(mean if counted.all() else mean * counted, mean, self.error.shape, variance.shape)
+        cases = summed_to(np.where(counted, 1 - var * precision, 0.0), variance.shape)
+        to_noise = [(statistic(spread, RECIPROCAL), Flow(-squares / 2)), (statistic(spread, LOG), Flow(-cases / 2))]
         return to_noise + self._to_mean(belief, precision, 0.0)
 
     def _of_vectors(self, belief: Marginal) -> Seeds:

@@ -103,7 +103,9 @@ def escaped(problem: Problem, evaluate: Evaluate, trial: Trial, least_gain: floa
             continue
         value, origin = best.state.values[point.name], best
         step = point.step(np.asarray(value), trial.messages(point)) if trial.messages(point) else None
-        rising = np.broadcast_to(True if step is None else ~(step < value), np.shape(value))
+        rising = np.broadcast_to(
+            True if step is None else ~(step < value) & point.is_faint(trial.messages(point)), np.shape(value)
+        )
         for leap in range(1, LEAPS * rising.any()):
             raised = {**origin.state.values, point.name: np.where(rising, value * 10.0**leap, value)}
             new = evaluate(origin.state._replace(values=raised))

@@ -18,6 +18,9 @@ Messages = Mapping[Statistic, Flow]
 Chart = Callable[[Any], Any]
 
 FEW = 1e-10  # a weight below it is no evidence
+FAINT = 0.1  # a message to a scale's log that is smaller comes from no whole observation
+FAR = 1e6  # a collapsing scale has moved further than this from its start
+LONGEST_LEAP = 5.0  # the factor by which extrapolation may change a scale
 
 
 @dataclass
@@ -36,6 +39,23 @@ class Real:
         if messages.keys() != {MEAN} or (flow := messages[MEAN]).weight is None:
             return None
         return value + _ratio(flow.pull, flow.weight, 0.0)
+
+    def free(self, value: Floats) -> Floats:
+        """The coordinates in which steps are extrapolated."""
+        return value
+
+    def bound(self, free: Floats, near: Floats) -> Floats:
+        """The reverse of `free`."""
+        return free
+
+    def scale(self, value: Floats, messages: Messages) -> Any:
+        """Standard errors per unit of `free`."""
+        return np.sqrt(messages[MEAN].weight) if MEAN in messages and messages[MEAN].weight is not None else 0.0
+
+    def squared_slope(self, value: Floats, step: Floats, messages: Messages) -> float:
+        if type(self) is Real:  # its step may be only nearly in closed form
+            return float(np.sum(_ratio(messages[MEAN].slope ** 2, messages[MEAN].weight, 0.0)))
+        return float(np.sum(((self.free(step) - self.free(value)) * self.scale(value, messages)) ** 2))
 
     def chart(self, value: Floats, messages: Messages) -> Chart:
         """Valid values as a function of free numbers, 0 at `value` and with a curvature of about 1 at most."""
@@ -64,6 +84,19 @@ class Positive(Real):
         informed = (value > 0) & (np.abs(count if power != 1 else scale) + np.abs(count) > FEW)
         return np.where(informed, (count / scale) ** (1 / power), value)
 
+    def free(self, value: Floats) -> Floats:
+        return np.log(np.where(value > 0, value, 1))
+
+    def bound(self, free: Floats, near: Floats) -> Floats:
+        return np.clip(np.exp(free), near / LONGEST_LEAP, near * LONGEST_LEAP)
+
+    def scale(self, value: Floats, messages: Messages) -> Any:
+        return np.sqrt(np.abs(_slope(messages, LOG)))
+
+    def is_faint(self, messages: Messages) -> Any:
+        """Whether the data see less than one case of it, as of a variance near zero."""
+        return ~(np.abs(_slope(messages, LOG)) > FAINT)
+
     def chart(self, value: Floats, messages: Messages) -> Chart:
         """A square where the curvature is known, since that reaches a maximum at zero as quickly as any other."""
         if LOG not in messages or not np.isfinite(messages[LOG].slope).all():
@@ -76,7 +109,9 @@ class Positive(Real):
         if step is None:
             return np.zeros(value.shape, bool)
         is_spread = messages[LOG].slope < 0
-        return np.where(is_spread, step < value / 2, step > 2 * value) | (is_spread & (value == 0) & (self.start != 0))
+        falls, rises = (step < value / 2) & (value < self.start / FAR), (step > 2 * value) & (value > self.start * FAR)
+        vanished = is_spread & (value == 0) & (self.start != 0)
+        return (np.where(is_spread, falls, rises) & ~self.is_faint(messages)) | vanished
 
     def has_collapsed(self, value: Floats, messages: Messages) -> bool:
         return bool(self._unbounded(value, messages).any())
@@ -97,8 +132,17 @@ class Probability(Real):
     def _total(self, messages: Messages) -> Any:
         return _slope(messages, LOG) + _slope(messages, LOG_COMPLEMENT)
 
+    def free(self, value: Floats) -> Floats:
+        return np.arcsin(np.sqrt(value.clip(0, 1)))
+
+    def bound(self, free: Floats, near: Floats) -> Floats:
+        return np.sin(free) ** 2
+
+    def scale(self, value: Floats, messages: Messages) -> Any:
+        return 1 / _deviation(self._total(messages))
+
     def chart(self, value: Floats, messages: Messages) -> Chart:
-        angle, scale = np.arcsin(np.sqrt(value.clip(0, 1))), _deviation(self._total(messages)) * (value % 1 != 0)
+        angle, scale = self.free(value), _deviation(self._total(messages)) * (value % 1 != 0)
         return lambda z: np.sin(angle + scale * z) ** 2
 
 
@@ -116,14 +160,19 @@ class Simplex(Real):
         closed = messages.keys() <= {LOG, MEAN} and counts.min(initial=0) >= 0
         return _ratio(counts, counts.sum(axis=-1, keepdims=True), value) if closed else None
 
+    def free(self, value: Floats) -> Floats:
+        return np.sqrt(value)
+
+    def bound(self, free: Any, near: Floats) -> Any:
+        squares = free**2
+        return squares / squares.sum(axis=-1, keepdims=True)
+
+    def scale(self, value: Floats, messages: Messages) -> Any:
+        return 1 / _deviation(self._counts(value, messages).sum(axis=-1, keepdims=True))
+
     def chart(self, value: Floats, messages: Messages) -> Chart:
-        scale = _deviation(self._counts(value, messages).sum(axis=-1, keepdims=True)) * (value > 0)
-
-        def at(z: Any) -> Any:
-            squares = (np.sqrt(value) + scale * z) ** 2
-            return squares / squares.sum(axis=-1, keepdims=True)
-
-        return at
+        unit = (value > 0) / self.scale(value, messages)
+        return lambda z: self.bound(self.free(value) + unit * z, value)
 
 
 class Definite(Real):
@@ -138,6 +187,11 @@ class Definite(Real):
             return _ratio((squares + squares.mT) / 2, -count, value)
         squares = -messages[MEAN].slope
         return np.asarray(np.linalg.inv(_ratio((squares + squares.mT) / 2, count, np.linalg.inv(value))), float)
+
+    def scale(self, value: Floats, messages: Messages) -> Any:
+        inverse = np.sqrt(np.linalg.pinv(value, hermitian=True).diagonal(0, -2, -1).clip(0))
+        count = np.asarray(np.abs(_slope(messages, LOG_DET)))
+        return np.sqrt(count)[..., None, None] * inverse[..., None] * inverse[..., None, :]
 
     def chart(self, value: Floats, messages: Messages) -> Chart:
         root, scale = normal.root(value), np.asarray(_deviation(np.abs(_slope(messages, LOG_DET))))[..., None, None]
@@ -155,7 +209,8 @@ class Definite(Real):
             return np.ones(value.shape[:-2], bool)
         if step is None or not np.isfinite(step).all():
             return np.zeros(value.shape[:-2], bool)
-        return np.abs(np.linalg.slogdet(step)[1] - np.linalg.slogdet(value)[1]) > 1
+        then, now, next_ = (np.linalg.slogdet(matrix)[1] for matrix in (self.start, value, step))
+        return (np.abs(next_ - now) > 1) & (np.abs(now - then) > np.log(FAR))
 
     def has_collapsed(self, value: Floats, messages: Messages) -> bool:
         return bool(self._unbounded(value, messages).any())

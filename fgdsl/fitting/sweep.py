@@ -11,6 +11,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -74,7 +75,7 @@ class Sweep:
         self.beliefs = {p.name: p.family(p.name, p.shape, self._messages_to(p.name)) for p in problem.priors}
         self.traced = {point.name: _source(state.values[point.name]) for point in problem.learned}
         self._stages = problem.given(
-            self,
+            copy.copy(self),  # no cycle of references, so that a sweep's arrays go when it does
             replace(
                 problem.options,
                 tol=problem.options.tol or Options.tol,
@@ -152,6 +153,14 @@ class Sweep:
         """The closed-form steps of those learned inputs that have one."""
         steps = {point.name: self._step(point) for point in self.problem.learned}
         return {name: step for name, step in steps.items() if step is not None and np.isfinite(step).all()}
+
+    def squared_slope(self) -> float:
+        """In standard errors, by the inputs' messages. It is infinite unless each has a closed-form step."""
+        steps, values = self.em_values(), self.state.values
+        return sum(
+            p.squared_slope(np.asarray(values[p.name]), steps[p.name], self.messages(p)) if p.name in steps else np.inf
+            for p in self.problem.learned
+        )
 
     def _step(self, point: points.Real) -> Floats | None:
         try:

@@ -11,6 +11,8 @@ from fgdsl.arrays import Floats, Integers, Shape, first
 from fgdsl.errors import InferenceError, element
 from fgdsl.rules import plates
 
+CACHED_ENTRIES, THREADED_STRETCHES = 1 << 16, 4
+
 
 def observed(codes: Integers, states: int) -> Floats:
     """The message from an observation. A missing one, with code -1, weighs all states alike."""
@@ -35,15 +37,30 @@ def product(states: int, shape: Shape, *messages: Floats) -> Floats:
 
 def normalise(message: Floats, name: str, sources: str) -> tuple[Floats, float]:
     """Probabilities with the states last, and the log of the total weight."""
-    top = message.max(axis=0)
-    if np.min(top, initial=0) == -np.inf:
-        raise InferenceError(
-            f"what is known of {sources} leaves {element(name, first(top == -np.inf))} no possible state"
-        )
-    weights = np.exp(message - top)
-    totals = weights.sum(axis=0)
-    weights /= totals
-    return np.moveaxis(weights, 0, -1), float(np.sum(top + np.log(totals)))
+    logs = message.reshape(len(message), math.prod(message.shape[1:]))
+    weights, step = np.empty(logs.shape), max(CACHED_ENTRIES // max(len(logs), 1), 256)
+
+    @np.errstate(all="ignore")  # which each thread must say for itself
+    def stretch(start: int, stop: int) -> float:
+        log_weight = 0.0
+        for columns in (slice(at, min(at + step, stop)) for at in range(start, stop, step)):
+            top = logs[:, columns].max(axis=0)
+            if top.min() == -np.inf:
+                impossible = element(name, first(message.max(axis=0) == -np.inf))
+                raise InferenceError(f"what is known of {sources} leaves {impossible} no possible state")
+            own = np.subtract(logs[:, columns], top, out=weights[:, columns])
+            totals = np.exp(own, out=own).sum(axis=0)
+            own *= 1 / totals
+            log_weight += float(top.sum() + np.log(totals).sum())
+        return log_weight
+
+    if logs.shape[1] > THREADED_STRETCHES * step:
+        from fgdsl.kernels import split
+
+        log_weight = sum(split(stretch, logs.shape[1]))
+    else:
+        log_weight = stretch(0, logs.shape[1])
+    return np.moveaxis(weights.reshape(message.shape), 0, -1), log_weight
 
 
 def gather(probabilities: Floats, plate: Shape, key: tuple[Any, ...]) -> Floats:

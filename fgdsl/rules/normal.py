@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fgdsl.arrays import Array, Floats, folded, summed_to, unfolded
+from fgdsl.arrays import Array, Floats, contracted, folded, summed_to, unfolded
 from fgdsl.errors import DataError
 from fgdsl.rules.messages import Marginal
-from fgdsl.tracing import INVERSE, LOG, LOG_DET, RECIPROCAL, Flow, floats, node, plain, statistic, times
+from fgdsl.tracing import INVERSE, LOG, LOG_DET, RECIPROCAL, Flow, Traced, floats, joint_node, plain, statistic, times
 
 LOG_TWO_PI = math.log(2 * math.pi)
 
@@ -78,64 +78,81 @@ def _of_scalars(value: Floats, mean: Any, variance: Any, doubt: Floats | None) -
     if (certain := np.isinf(plain(precision))).any():
         terms = np.where(certain, np.log(squares == 0), terms)
 
-    def counted(flow: Flow) -> Floats:
-        return np.where(missing | certain, 0.0, flow.slope) if gaps or certain.any() else flow.slope
+    terms = np.where(missing, 0.0, terms) if gaps else terms
+    if not any(isinstance(part, Traced) for part in (mean, variance)):
+        return terms
+    full, own = np.shape(terms), np.broadcast_shapes(np.shape(mean), np.shape(variance))
 
-    def to_mean(flow: Flow) -> Flow:
-        weight = times(counted(flow), plain(precision))
-        slope = summed_to(weight * error, mean.shape)
-        return Flow(slope, slope, weight)
+    def messages(flow: Flow) -> tuple[Flow, Flow, Flow]:
+        weights = np.where(missing | certain, 0.0, flow.slope) if gaps or certain.any() else flow.slope
+        counts = summed_to(weights, own)
+        slope = times(contracted(weights, error, full, own), plain(precision))
+        to_precision = -0.5 * contracted(weights, squares, full, np.shape(precision))
+        return Flow(slope, slope, times(counts, plain(precision))), Flow(to_precision), Flow(-0.5 * counts)
 
-    return node(
-        np.where(missing, 0.0, terms) if gaps else terms,
-        (mean, to_mean),
-        (precision, lambda flow: Flow(-0.5 * summed_to(counted(flow) * squares, precision.shape))),
-        (log_variance, lambda flow: Flow(-0.5 * summed_to(counted(flow), log_variance.shape))),
-    )
+    return joint_node(terms, (mean, precision, log_variance), messages)
 
 
 def _of_vectors(value: Floats, mean: Any, covariance: Any, doubt: Floats | None) -> Any:
-    length, missing = covariance.shape[-1], np.isnan(value)
-    if missing.any():  # a missing entry becomes an independent one, observed at its mean, of density 1
-        value, mean = np.where(missing, 0.0, value), np.where(missing, 0.0, mean)
-        covariance = np.where(missing[..., None] | missing[..., None, :], np.eye(length) / (2 * np.pi), covariance)
-    try:
-        precision, log_det = statistic(covariance, INVERSE), statistic(covariance, LOG_DET)
-        root = np.linalg.cholesky(plain(precision))
-    except np.linalg.LinAlgError:
-        raise DataError("a singular covariance gives no density, which is needed here") from None
-    centres = np.asarray(plain(mean), dtype=float)
-    full = np.broadcast_shapes(value.shape[:-1], centres.shape[:-1], root.shape[:-2])
-    layout = root.shape[:-2], full
-    errors = np.subtract(folded(np.atleast_1d(value), *layout), folded(centres, *layout), order="C")
-    errors = np.broadcast_to(errors, (math.prod(layout[0]), length, errors.shape[2]))
-    white = root.reshape(-1, length, length).mT @ errors
-    constant = plain(log_det) + length * LOG_TWO_PI
+    from fgdsl.rules import normal_kernels
+
+    if np.isnan(value).any():
+        return _of_parts(value, mean, covariance, doubt)
+    (precision, root), log_det, length = _whitening(covariance), statistic(covariance, LOG_DET), covariance.shape[-1]
+    groups, constant = root.shape[:-2], plain(log_det) + length * LOG_TWO_PI
     if doubt is not None:
         constant = constant + np.sum(plain(precision) * doubt, axis=(-2, -1))
-    terms = unfolded(np.einsum("kdn,kdn->kn", white, white)[:, None], *layout)[..., 0] + constant
-    terms *= -0.5
+    full = np.broadcast_shapes(value.shape[:-1], np.shape(mean)[:-1], groups, np.shape(constant))
+    groups = np.broadcast_shapes(groups, np.shape(constant))
+    values, centres = (
+        np.ascontiguousarray(folded(np.broadcast_to(part, (*np.shape(part)[:-1], length)), groups, full), float)
+        for part in (value, plain(mean))
+    )
+    if values.shape[2] == 1:  # the rows may still be many
+        values = np.repeat(values, math.prod(full) // max(math.prod(groups), 1), axis=2)
+    roots = np.broadcast_to(root, (*groups, length, length)).reshape(-1, length, length)
+    terms = normal_kernels.log_densities(values, centres, roots, np.broadcast_to(-0.5 * constant, groups).ravel())
 
-    def weighted(flow: Flow) -> Floats:
-        return errors * folded(flow.slope[..., None], *layout)
+    def messages(flow: Flow) -> tuple[Flow, Flow, Flow]:
+        weights = folded(flow.slope[..., None], groups, full)[:, 0]
+        sums, squares = normal_kernels.moments(values, centres, weights, len(roots))
+        counts, to_mean = summed_to(flow.slope, groups), Flow(None)
+        squares = squares.reshape(*groups, length, length) + (0 if doubt is None else counts[..., None, None] * doubt)
+        if isinstance(mean, Traced):
+            shape = np.broadcast_shapes(mean.shape[:-1], groups)
+            sums, diagonal = (
+                summed_to(unfolded(sums, groups, full), (*shape, length)),
+                plain(precision).diagonal(0, -2, -1),
+            )
+            own = counts if shape == groups else summed_to(flow.slope, shape)
+            to_mean = Flow(np.matvec(plain(precision), sums), diagonal * sums, diagonal * own[..., None])
+        return to_mean, Flow(-0.5 * squares), Flow(-0.5 * counts)
 
-    def to_mean(flow: Flow) -> Flow:
-        shape = np.broadcast_shapes(mean.shape, root.shape[:-1])
-        sums, diagonal = summed_to(unfolded(weighted(flow), *layout), shape), plain(precision).diagonal(0, -2, -1)
-        counts = summed_to(flow.slope[..., None], (*shape[:-1], 1))
-        return Flow(np.matvec(plain(precision), sums), diagonal * sums, diagonal * counts)
+    return joint_node(unfolded(terms[:, None], groups, full)[..., 0], (mean, precision, log_det), messages)
 
-    def to_precision(flow: Flow) -> Flow:
-        squares = (weighted(flow) @ errors.mT).reshape(root.shape)
-        if doubt is not None:
-            counts = summed_to(flow.slope, np.broadcast_shapes(doubt.shape[:-2], root.shape[:-2]))
-            squares = squares + summed_to(counts[..., None, None] * doubt, root.shape)
-        return Flow(-0.5 * squares)
 
-    def to_log_det(flow: Flow) -> Flow:
-        return Flow(-0.5 * summed_to(flow.slope, log_det.shape))
+def _of_parts(value: Floats, mean: Any, covariance: Any, doubt: Floats | None) -> Any:
+    """Vectors with gaps are filled in given their other entries, so that their messages are those of whole ones."""
+    length = covariance.shape[-1]
+    missing = np.broadcast_to(np.isnan(value), (*value.shape[:-1], length))
+    empty = missing.all(axis=-1)
+    value, missing, entropy = np.where(missing, 0.0, value), missing & ~empty[..., None], 0.0
+    if missing.any():
+        precision, lost = plain(_whitening(covariance)[0]), missing[..., None] & missing[..., None, :]
+        within = np.linalg.inv(np.where(lost, precision, np.eye(length)))
+        entropy = (np.linalg.slogdet(within)[1] + missing.sum(axis=-1) * (LOG_TWO_PI + 1)) / 2
+        value = value - np.matvec(within * lost, np.matvec(precision, value - plain(mean)))
+        doubt = within * lost + (0 if doubt is None else doubt)
+    return np.where(empty, 0.0, _of_vectors(value, mean, covariance, doubt) + entropy)
 
-    return node(terms, (mean, to_mean), (precision, to_precision), (log_det, to_log_det))
+
+def _whitening(covariance: Any) -> tuple[Any, Floats]:
+    """The precision, and its lower Cholesky factor."""
+    try:
+        precision = statistic(covariance, INVERSE)
+        return precision, np.linalg.cholesky(plain(precision))
+    except np.linalg.LinAlgError:
+        raise DataError("a singular covariance gives no density, which is needed here") from None
 
 
 def root(covariance: Floats) -> Floats:
