@@ -23,9 +23,9 @@ def _probit_data(rows, weights):
     return {"x": x, "z": u + rng.normal(size=rows) > 0, "S": PRIOR}
 
 
-def _fit(name, data, variable="beta"):
+def _fit(name, data, variable="beta", query=None):
     """A job that runs a compiled model and reads its mean, covariance and evidence."""
-    program = fgdsl.load(MODELS / f"{name}.fg").compile(data, query=[variable])
+    program = fgdsl.load(MODELS / f"{name}.fg").compile(data, query=query)
 
     def job():
         post = program.run(data)
@@ -36,14 +36,13 @@ def _fit(name, data, variable="beta"):
 
 
 def _beside_estimate(title, job, peer, build, goal, rows):
-    """Both sides go from the arrays, which they check, to the answer. The mean nears the mode as the rows grow."""
+    """fgdsl's time includes checking the data, and the peer's does not. The mean nears the mode as the rows grow."""
     seconds, (mean, cov, _) = best(job, 1.0)
-    peer_seconds, fitted = best(lambda: build().fit(disp=0), 1.0, warm=rows < 10_000)
-    fit_seconds, _ = best(lambda: fitted.model.fit(disp=0), 0.5, warm=False)
+    peer_seconds, fitted = best(partial(build().fit, disp=0), 1.0, warm=rows < 1_000_000)
     gap = np.max(np.abs(mean - fitted.params) / np.sqrt(cov.diagonal()))
     assert gap < np.sqrt(len(mean) * 20 / rows)
-    note = f"mean within {gap:.1g} sd of the mode; ratio {fit_seconds / seconds:.2g} to the peer's fit() alone"
-    return Row(title, seconds, f"statsmodels {peer}(...).fit()", peer_seconds, goal, note)
+    note = f"mean within {gap:.1g} sd of the mode"
+    return Row(title, seconds, f"statsmodels {peer}.fit", peer_seconds, goal, note)
 
 
 def _probit(rows, weights, goal):
@@ -68,7 +67,7 @@ def corrupted():
     for rows, weights in (100, 2), (100_000, 20), (1_000_000, 20):
         data = _probit_data(rows, weights)
         data |= {"y": data.pop("z") ^ (np.random.default_rng(1).random(rows) < 0.2), "alpha": 0.2}
-        seconds, _ = best(_fit("corrupted_labels", data), 1.0)
+        seconds, _ = best(_fit("corrupted_labels", data, query=["beta"]), 1.0)
         yield Row(f"corrupted labels, {rows:,} rows × {weights} weights", seconds)
 
 

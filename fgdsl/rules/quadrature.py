@@ -18,6 +18,7 @@ from fgdsl.arrays import Floats, Mask
 from fgdsl.errors import InferenceError
 from fgdsl.rules import quadrature_smooth as smooth
 from fgdsl.rules.messages import Moments, Tilted
+from fgdsl.rules.quadrature_bend import bend_tilt
 from fgdsl.rules.quadrature_integrand import EPSILON, Integrand, filled
 from fgdsl.rules.quadrature_panels import FURTHEST, integrate
 
@@ -143,6 +144,7 @@ def _panel_tilt(factor: Integrand) -> tuple[Floats, Mask]:
 _TILTS: list[Stage] = [
     partial(_hermite_tilt, smooth.FEW_POINTS),
     partial(_hermite_tilt, smooth.MANY_POINTS),
+    bend_tilt,
     _grid_tilt,
     _weightless_tilt,
     _panel_tilt,

@@ -66,7 +66,7 @@ def _fine_hermite_rule(order: int) -> Rule:
     return Rule(nodes, weights, highest * weights / np.sqrt(highest**2 @ weights)[:, None] / 1e-7)
 
 
-def _grid_rule(reach: float, points: int) -> Rule:
+def grid_rule(reach: float, points: int) -> Rule:
     """The trapezoid rule for ∫ f(x) dx, where f must vanish at both ends and hold no high frequencies.
 
     Two probes between the grid's points catch a periodic f that the grid would take for a slower one.
@@ -85,13 +85,14 @@ def _under_normal(rule: Rule) -> Rule:
     return Rule(rule.nodes, rule.weights * density, rule.checks * density)
 
 
+POINTS = 15_000  # evaluated at once, so that the function's intermediate arrays stay in the cache
 ORDER = 11
 HERMITE = _hermite_rule()
 FEW_POINTS, MANY_POINTS = Hermite.of(HERMITE), Hermite.of(_fine_hermite_rule(41))
 
 REACH = 8.0
-GRID, FINE_GRID = Grid.of(_grid_rule(REACH, 65)), Grid.of(_grid_rule(REACH, 193))
-NORMAL_GRIDS = [_under_normal(_grid_rule(10.0, points)) for points in (81, 301)]
+GRID, FINE_GRID = Grid.of(grid_rule(REACH, 65)), Grid.of(grid_rule(REACH, 193))
+NORMAL_GRIDS = [_under_normal(grid_rule(10.0, points)) for points in (81, 301)]
 MOVES = 12  # of the grid, for one row
 MARGIN = 3  # points kept on each side of the mass; a second mode so near may not show on the grid
 NEGLIGIBLE = -26.0  # a log density, relative to the peak
@@ -106,10 +107,8 @@ RESCALINGS = 16  # of the stencil, for one row
 def hermite_tilt(rule: Hermite, factor: Integrand) -> tuple[Floats, Mask]:
     """For a factor that is smooth on the cavity's scale."""
     mean, sd = factor.mean, factor.sd
-    values = factor.at(rule.powers.dot(np.array([mean, sd])))
-    level = values[rule.centre]
-    relative = values - level
-    sums = rule.sums.dot(np.expm1(relative, out=relative))
+    parts = [_hermite_sums(rule, part) for _, part in factor.chunks(POINTS // len(rule.powers))]
+    level, sums = parts[0] if len(parts) == 1 else map(np.hstack, zip(*parts, strict=True))
     excess = sums[0]
     sums = sums[1:] / (1.0 + excess)
     shift, sizes = sums[0], np.abs(sums)
@@ -125,6 +124,14 @@ def hermite_tilt(rule: Hermite, factor: Integrand) -> tuple[Floats, Mask]:
         tilted[1:, rows[found]] = derivatives[:, found]
         passed[rows[found]] = True
     return tilted, passed
+
+
+def _hermite_sums(rule: Hermite, factor: Integrand) -> tuple[Floats, Floats]:
+    """The log factor at the mean, and the rule's sums of how far the factor exceeds its value there, relatively."""
+    values = factor.at(rule.powers.dot(np.array([factor.mean, factor.sd])))
+    level = values[rule.centre].copy()
+    relative = values - level
+    return level, rule.sums.dot(np.expm1(relative, out=relative))
 
 
 def _stencil_derivatives(factor: Integrand) -> tuple[Floats, Mask]:

@@ -183,7 +183,7 @@ class Sweeper:
             share = 1 - self.options.damping
         else:
             linear = bool(steps) and steps[-1] < SHORT_STEP and self.plan.exact
-            mixed = self._mixer.extrapolated(target, residual, linear)
+            mixed = self._mixer.extrapolated(state.sites, target, residual, linear)
             if mixed is not None and self.ledger.negative_share == 0:
                 mixed = np.where(mixed[0] > 0, mixed, target)
             # A step against the residual would head for an unstable fixed point, or the ghost of one.

@@ -15,7 +15,7 @@ State = TypeVar("State")
 ROUNDING = 1e-13  # a step this small says nothing about the rate
 SLOWEST_RATE = 0.99
 
-LEAST_SHARE = 1 / 64
+LEAST_SHARE, NEARLY_WHOLE = 1 / 64, 0.9
 DEPTH = 5  # past steps that an extrapolation combines
 SHALLOW_DEPTH, LONG_PLATE = 3, 1 << 18  # to spare memory
 RIDGE = 1e-10
@@ -40,26 +40,27 @@ class Mixer:
 
     def __init__(self) -> None:
         self.share = 1.0  # of the way to the target that a plain step goes
-        self._last: tuple[Floats, Floats] | None = None
+        self._last: tuple[Floats, Floats, Floats] | None = None
         self._history: Floats | None = None  # differences of successive targets, and of successive residuals
         self._count = 0
 
     def shorten(self) -> None:
         self.share, self._count = max(self.share / 2, LEAST_SHARE), 0
 
-    def extrapolated(self, target: Floats, residual: Floats, linear: bool) -> Floats | None:
+    def extrapolated(self, sites: Floats, target: Floats, residual: Floats, linear: bool) -> Floats | None:
         """The mix of the recent targets whose residuals cancel best. `linear` says that the last step was short."""
-        last, self._last = self._last, (target.reshape(-1), residual)
+        last, self._last = self._last, (sites, target, residual)
         if last is not None and not (linear and self._count):
-            self._adapt(residual, last[1])
+            self._adapt(residual, last[2])
         if last is None or not linear:
             self._count = 0
             return None
         if self._history is None:
             self._history = np.empty((2, DEPTH if target.size < LONG_PLATE else SHALLOW_DEPTH, target.size))
         slot, self._count = self._count % self._history.shape[1], self._count + 1
-        np.subtract(self._last[0], last[0], out=self._history[0, slot])
-        np.subtract(residual, last[1], out=self._history[1, slot])
+        target = self._damped(sites, target)
+        np.subtract(target.ravel(), self._damped(last[0], last[1]).ravel(), out=self._history[0, slot])
+        np.subtract(residual, last[2], out=self._history[1, slot])
         targets, residuals = self._history[:, : self._count]
         products = residuals.dot(residuals.T)
         products.ravel()[:: len(products) + 1] *= 1 + RIDGE
@@ -68,6 +69,10 @@ class Mixer:
             self._count = 0
             return None
         return target - weights.dot(targets).reshape(target.shape)
+
+    def _damped(self, sites: Floats, target: Floats) -> Floats:
+        """Where whole steps overshoot, so does an extrapolation from them. The share is the same all through a history."""
+        return target if self.share > NEARLY_WHOLE else sites + self.share * (target - sites)
 
     def _adapt(self, residual: Floats, before: Floats) -> None:
         """Move towards the share at which the residual, along the one before, would have vanished."""

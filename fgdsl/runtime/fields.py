@@ -14,6 +14,7 @@ from fgdsl.runtime.axes import Extent, Lengths, whole
 from fgdsl.runtime.checks import refuse
 from fgdsl.runtime.columns import Column
 
+_UNTHREADED = 8192  # a longer product wakes the threads of BLAS, which then spin on the cores that inference needs
 _TRUTHS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 
 
@@ -76,8 +77,13 @@ class Input(Field):
 
 def _total(values: Floats) -> float:
     """Not finite if any value is not, and the quickest way to find that out."""
-    flat = values.ravel("K") if values.flags.forc else None
-    return float(values.sum() if flat is None else flat.dot(flat))
+    if not values.flags.forc:
+        return float(values.sum())
+    flat = values.ravel("K")
+    if len(flat) <= _UNTHREADED:
+        return float(flat.dot(flat))
+    pieces = flat[len(flat) % _UNTHREADED :].reshape(-1, _UNTHREADED)
+    return float(np.vecdot(pieces, pieces).sum()) + _total(flat[:_UNTHREADED])
 
 
 class Text(Field):

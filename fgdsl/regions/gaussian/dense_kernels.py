@@ -6,7 +6,9 @@ taken four by four, so that each number loaded is used four times. Importing thi
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from functools import reduce
+from typing import Any, TypeVar
 
 import numpy as np
 from llvmlite import ir
@@ -14,32 +16,64 @@ from numba import types
 from numba.extending import intrinsic
 
 from fgdsl.arrays import Floats
-from fgdsl.kernels import kernel
+from fgdsl.kernels import both, kernel
 
+T = TypeVar("T")
 Four = tuple[float, float, float, float]
 
+WORTH_A_THREAD = 150_000  # loadings
+SECOND_HALF = 0.45  # of the tiles; its thread is late by the time it takes to wake
 CACHE_LINE = 64  # bytes
 TILE = 128
 SECOND, THIRD, FOURTH, GROUP = TILE, 2 * TILE, 3 * TILE, 4 * TILE  # where the lines of a group start, and its size
 
 
-def loadings(rows: Floats, mean: Floats, root: Floats) -> tuple[Floats, Floats, Floats]:
-    """The tiles of rows @ root, the squared length of each of its rows, and rows @ mean."""
-    padded = np.zeros([-(-length // 4) * 4 for length in root.shape])
-    padded[: len(root), : root.shape[1]] = root
-    count = -(-len(rows) // TILE)
-    tiles, (squares, centres) = _aligned(count, padded.shape[1] * TILE), _aligned(2, count * TILE)
-    _project(rows, mean, padded, _aligned(1, len(padded) * TILE)[0], tiles, squares, centres)
-    return tiles, squares[: len(rows)], centres[: len(rows)]
+class Tiles:
+    """The loadings of one block after another. Fresh memory for each would cost more than filling it does."""
+
+    def __init__(self) -> None:
+        self._memory = self._tiles = np.empty((0, 0))
+        self._rank = 0
+        self.filler: tuple[Any, Any] = None, None  # for callers to note what is held
+
+    def fill(self, rows: Floats, mean: Floats, root: Floats) -> tuple[Floats, Floats]:
+        """Hold rows @ root. Returns rows @ mean, and the squared length of each row held."""
+        padded = np.zeros([-(-length // 4) * 4 for length in root.shape])
+        padded[: len(root), : root.shape[1]] = root
+        count, length = -(-len(rows) // TILE), padded.shape[1] * TILE
+        if count > len(self._memory) or length != self._memory.shape[1]:
+            self._memory = _aligned(count + 1, length)
+        tiles = self._tiles = self._memory[:count]
+        self._rank, (centres, squares) = root.shape[1], _aligned(2, count * TILE)
+
+        def project(start: int, stop: int) -> None:
+            at, turned = start * TILE, _aligned(1, len(padded) * TILE)[0]
+            _project(rows[at : stop * TILE], mean, padded, turned, tiles[start:stop], squares[at:], centres[at:])
+
+        _shared_out(project, tiles)
+        return centres[: len(rows)], squares[: len(rows)]
+
+    def sums(self, slopes: Floats, weights: Floats) -> tuple[Floats, Floats]:
+        """Σᵣ slopes[r]·row r, and Σᵣ weights[r]·(row r)(row r)ᵀ."""
+        tiles, rank = self._tiles, self._rank
+        lines, padded = tiles.shape[1] // TILE, _aligned(2, len(tiles) * TILE)
+        padded[0, : len(slopes)], padded[1, : len(slopes)], padded[:, len(slopes) :] = slopes, weights, 0
+
+        def accumulate(start: int, stop: int) -> Floats:
+            at, totals = start * TILE, np.zeros((lines + 1, lines))
+            _accumulate(tiles[start:stop], padded[0, at:], padded[1, at:], totals[-1], totals[:-1])
+            return totals
+
+        totals = reduce(np.add, _shared_out(accumulate, tiles))
+        return totals[-1, :rank], totals[:rank, :rank]
 
 
-def sums(tiles: Floats, rank: int, slopes: Floats, weights: Floats) -> tuple[Floats, Floats]:
-    """Σᵣ slopes[r]·row r, and Σᵣ weights[r]·(row r)(row r)ᵀ."""
-    lines = tiles.shape[1] // TILE
-    pull, gram, padded = np.zeros(lines), np.zeros((lines, lines)), _aligned(2, len(tiles) * TILE)
-    padded[0, : len(slopes)], padded[1, : len(slopes)], padded[:, len(slopes) :] = slopes, weights, 0
-    _accumulate(tiles, padded[0], padded[1], pull, gram)
-    return pull[:rank], gram[:rank, :rank]
+def _shared_out(job: Callable[[int, int], T], tiles: Floats) -> list[T]:
+    """`job(start, stop)` over all tiles, in two halves if they are worth a thread."""
+    if tiles.size < WORTH_A_THREAD:
+        return [job(0, len(tiles))]
+    middle = len(tiles) - int(SECOND_HALF * len(tiles))
+    return list(both(lambda: job(0, middle), lambda: job(middle, len(tiles))))
 
 
 def _aligned(count: int, length: int) -> Floats:

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+import operator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -126,26 +129,22 @@ class Block:
 class TiledBlock(Block):
     """A block without gathered terms, whose products are left to kernels."""
 
-    _tiles: tuple[Floats, Floats] | None = None  # the last root, and the loadings under it
+    tiles: Any = None  # shared by the blocks of a design
+
+    def is_heavy(self, root: Floats) -> bool:
+        return False  # the kernels share out their own work
 
     def moments(self, mean: Floats, root: Floats) -> Moments:
-        from fgdsl.regions.gaussian import dense_kernels
-
-        tiles, var, centres = dense_kernels.loadings(self.shared.T, mean[self.columns], root[self.columns])
+        centres, var = self.tiles.fill(self.shared.T, mean[self.columns], root[self.columns])
         if self.offset is not None:
             centres += self.offset
-        self._at, self._tiles = (mean, centres), (root, tiles)
+        self._at, self.tiles.filler = (mean, centres), (self.shared, root)
         return Moments(centres, var)
 
     def sums(self, root: Floats, slopes: Floats, weights: Floats) -> tuple[Floats, Floats]:
-        from fgdsl.regions.gaussian import dense_kernels
-
-        if self._tiles is None or self._tiles[0] is not root:
-            self._tiles = (
-                root,
-                dense_kernels.loadings(self.shared.T, np.zeros(len(self.columns)), root[self.columns])[0],
-            )
-        return dense_kernels.sums(self._tiles[1], root.shape[1], slopes, weights)
+        if not all(map(operator.is_, self.tiles.filler, (self.shared, root))):
+            self.moments(np.zeros(len(root)), root)
+        return self.tiles.sums(slopes, weights)
 
 
 class Design:
@@ -167,9 +166,12 @@ class Design:
             else:
                 self._gathered.append((coefficients, positions, form.starts[variable]))
         self._columns = columns[0] if len(columns) == 1 else np.concatenate([np.empty(0, np.intp), *columns])
-        tiled = swept and linear.size >= LONG_PLATE and form.size <= THIN and not self._gathered
-        self._kind = TiledBlock if tiled else Block
         self.cost, self.scattered = cost_of(linear, form.size, stride)
+        self._kind: Callable[..., Block] = Block
+        if swept and linear.size >= LONG_PLATE and form.size <= THIN and not (self._gathered or self.scattered):
+            from fgdsl.regions.gaussian.dense_kernels import Tiles
+
+            self._kind = partial(TiledBlock, tiles=Tiles())
         self._last: tuple[slice | None, Block | None] = None, None
         self.whole = self._block(slice(0, linear.size, stride), self.size) if 0 < self.size <= BLOCK_ROWS else None
 
@@ -211,7 +213,7 @@ class Design:
             side_by_side([pick(coefficients) for coefficients, _, _ in self._gathered]),
             side_by_side([pick(positions) + start for _, positions, start in self._gathered]),
             None if self._offset is None else pick(self._offset)[0],
-            self.scattered and self._kind is Block,
+            self.scattered,
         )
 
 
