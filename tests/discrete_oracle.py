@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 from scipy.special import logsumexp
 
 from fgdsl.regions import discrete
-from fgdsl.regions.discrete.factors import Clamp, Elements, Parity, Query, Site
+from fgdsl.regions.discrete.factors import Clamp, Elements, Parity, Query, Site, Total
 
 OPTIONS = SimpleNamespace(tol=1e-10, max_iterations=500, damping=None)
 
@@ -51,9 +51,12 @@ class Enumeration:
             if isinstance(factor, Parity):
                 mask = 1 if factor.mask is None else factor.mask[..., None]
                 values += (self.states(factor.ports[0]) * mask).sum(axis=-2) % 2
+            elif isinstance(factor, Total):
+                terms = factor.ports[0].states[self.states(factor.ports[0])]
+                mask = 1 if factor.mask is None else factor.mask[..., None]
+                values += np.searchsorted(variable.states, (terms * mask).sum(axis=-2))
             else:
-                result = factor.log_weights.argmax(axis=-1)[tuple(map(self.states, factor.ports[:-1]))]
-                values += result * (1 if factor.rows is None else factor.rows[..., None])
+                values += factor.log_weights.argmax(axis=-1)[tuple(map(self.states, factor.ports[:-1]))]
         return values
 
     def states(self, port):

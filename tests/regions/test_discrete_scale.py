@@ -121,7 +121,7 @@ def test_what_is_too_large_is_foreseen():
     with pytest.raises(InferenceError, match="too large for memory"):
         discrete.plan(discrete.query(discrete.together(z)))
     with pytest.raises(InferenceError, match="too large for memory"):
-        discrete.total(discrete.variable("z", (5000,), [0, 1]))
+        discrete.plan(discrete.total(discrete.variable("z", (5000,), [0, 1])))
 
 
 @pytest.mark.parametrize("task", ["sum", "max", "filter"])

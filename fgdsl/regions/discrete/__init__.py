@@ -5,7 +5,32 @@ reads its solution.
 """
 
 from fgdsl.regions.discrete.belief import Belief
-from fgdsl.regions.discrete.factors import clamp, parity, query, site, table, together, total, variable
+from fgdsl.regions.discrete.factors import (
+    clamp,
+    function,
+    parity,
+    query,
+    site,
+    table,
+    together,
+    total,
+    total_of,
+    variable,
+)
 from fgdsl.regions.discrete.planner import Plan, plan
 
-__all__ = ["Belief", "Plan", "clamp", "parity", "plan", "query", "site", "table", "together", "total", "variable"]
+__all__ = [
+    "Belief",
+    "Plan",
+    "clamp",
+    "function",
+    "parity",
+    "plan",
+    "query",
+    "site",
+    "table",
+    "together",
+    "total",
+    "total_of",
+    "variable",
+]

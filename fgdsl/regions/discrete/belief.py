@@ -11,7 +11,7 @@ import numpy as np
 from numpy.random import Generator
 
 from fgdsl.arrays import Array, Floats, Integers
-from fgdsl.regions.discrete.factors import Elements, Factor, Query, Site, Table
+from fgdsl.regions.discrete.factors import Count, Elements, Factor, Query, Site, Table
 from fgdsl.regions.discrete.form import Solution
 from fgdsl.regions.discrete.lowering import Lowered, diagonal
 
@@ -70,9 +70,11 @@ class Belief:
         """Expected counts, in the shape of the table's log weights."""
         distinct = prod(table.log_weights.shape[len(table.sizes) :])
         counts = np.zeros((*(len(port.states) for port in table.ports), distinct))
-        if not table.ports or table.ports[0].variable in self._lowered.pinned:
-            which = np.arange(distinct).reshape(table.log_weights.shape[len(table.sizes) :])
-            which = np.broadcast_to(which if table.which is None else table.which, table.plate)
+        which = np.arange(distinct).reshape(table.log_weights.shape[len(table.sizes) :])
+        which = np.broadcast_to(which if table.which is None else table.which, table.plate)
+        if count := next((count for count, each in self._lowered.counted.items() if table in each.tables), None):
+            np.add.at(counts.T, which, self._ones(count))
+        elif not table.ports or table.ports[0].variable in self._lowered.pinned:
             np.add.at(counts, (*map(self._pinned, table.ports), which), 1.0 if table.rows is None else table.rows)
         else:
             number, first = self._lowered.slots[table]
@@ -91,6 +93,17 @@ class Belief:
     @cached_property
     def _offsets(self) -> list[int]:
         return [0, *accumulate(run.length * run.states for run in self._layout.runs)]
+
+    def _ones(self, count: Count) -> Floats:
+        """(*plate, counts): probabilities."""
+        number, block = self._lowered.slots[count]
+        plate = self._layout.plates[number]
+        filled = (self._lowered.bits(count, plate) >= 0).any(axis=1)
+        ones = np.zeros((self._layout.batch, len(filled), *count.sizes))
+        ones[..., 0] = 1
+        if filled.any():
+            ones[:, filled] = np.moveaxis(self._solution.ones(block), 0, -1)
+        return plate.unfold(ones, count.sizes)
 
     def _pinned(self, elements: Elements) -> Integers:
         return _picked(elements, np.broadcast_to(self._lowered.pinned[elements.variable], elements.variable.shape))

@@ -5,6 +5,7 @@ Tables are log weights with the state axes first, then the plate axes, which bro
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -107,11 +108,32 @@ class Clamp(Factor):
 
 
 @dataclass(eq=False, kw_only=True)
-class Parity(Factor):
-    """The second port is the xor, over the last axis, of the first port's entries where `mask` holds."""
+class Across(Factor):
+    """A factor whose first port has one more axis than the plate, of which it reads the entries where `mask` holds."""
 
     mask: Mask | None
+
+
+@dataclass(eq=False, kw_only=True)
+class Parity(Across):
+    """The second port is the xor of those entries."""
+
     odd: Integers | None = None  # known values, in place of a second port
+
+
+@dataclass(eq=False, kw_only=True)
+class Count(Across):
+    """Log weights (counts, *plate) for the number of those entries that are in state 1."""
+
+    log_weights: Floats
+
+
+@dataclass(eq=False, kw_only=True)
+class Total(Across):
+    """The last port is the sum of `width` terms, each a function of the other ports. `totals` lowers it."""
+
+    values: Array  # (*sizes, *plate, width), broadcasting
+    width: int
 
 
 class Site(Factor):
@@ -165,49 +187,62 @@ def parity(bits: Elements, mask: ArrayLike | None = None) -> Elements:
     """The xor over the last axis of two-state elements. `mask` marks the real entries of padded rows."""
     real = None if mask is None else np.asarray(mask, np.bool_)
     plate = (bits.shape if real is None else _broadcast([bits.shape, real.shape]))[:-1]
-    result = variable(f"xor({bits.variable.name})", plate, np.arange(2))
     if bits.states.tolist() != [0, 1]:
         sums = total(bits, mask)
-        return _function_of(sums, sums.states % 2, result)
+        return function(sums.states % 2, sums, states=np.arange(2))
+    result = variable(f"xor({bits.variable.name})", plate, np.arange(2))
     result.variable.definition = (Parity((bits, result), (), plate, mask=real),)
     return result
 
 
 def total(terms: Elements, mask: ArrayLike | None = None) -> Elements:
-    """The sum over the last axis of integer states, through a chain of partial sums."""
-    real = np.ones(terms.shape[-1], np.bool_) if mask is None else np.asarray(mask, np.bool_)
-    plate, values = _broadcast([terms.shape, real.shape])[:-1], terms.states.astype(np.intp)
-    name, padded = f"sum({terms.variable.name})", np.asarray(~real.all(axis=tuple(range(real.ndim - 1))))
-    partial = variable(name, plate, [0])
-    partial.variable.definition = (table([0.0], partial),)
-    for column, sums in enumerate(_partial_sums(values, padded, name)):
-        present, added, longer = real[..., column], partial.states[:, None] + values, variable(name, plate, sums)
-        rows = present if padded[column] else None
-        steps = [table(_equal(added, longer.states), partial, terms[..., column], longer, rows=rows)]
-        if padded[column]:
-            steps.append(table(_equal(partial.states, longer.states), partial, longer, rows=~present))
-        longer.variable.definition, partial = tuple(steps), longer
-    return partial
+    """The sum over the last axis of integer states."""
+    return total_of(terms.states, terms, mask=mask)
 
 
-def _partial_sums(values: Integers, padded: Mask, name: str) -> list[Integers]:
-    """The values that a sum can have after each column, unless the tables between them would not fit."""
-    sums, entries = [np.zeros(1, np.intp)], 0
-    for optional in padded:
-        added = sums[-1][:, None] + values
-        sums.append(np.union1d(added, sums[-1]) if optional else np.unique(added))
-        entries += added.size * len(sums[-1])
-        if 32 * entries > MEMORY_LIMIT:
-            raise InferenceError(f"{name} over {len(padded)} terms needs tables too large for memory")
-    return sums[1:]
-
-
-def _function_of(argument: Elements, values: Array, result: Elements) -> Elements:
-    result.variable.definition = (table(_equal(values, result.states), argument, result),)
+def total_of(values: ArrayLike, *terms: Elements, mask: ArrayLike | None = None) -> Elements:
+    """The sum over the last axis of whole `values`, which are laid out as a table is."""
+    real, sizes = None if mask is None else np.asarray(mask, np.bool_), tuple(len(term.states) for term in terms)
+    numbers = np.asarray(values, np.intp)
+    own = numbers.shape[len(terms) :]
+    *plate, width = _broadcast([own, *(term.shape for term in terms), () if real is None else real.shape])
+    own = (1,) * (len(plate) + 1 - len(own)) + own
+    numbers = np.broadcast_to(numbers.reshape(numbers.shape[: len(terms)] + own), sizes + own)
+    numbers = numbers if numbers.size else np.zeros(sizes + (1,) * len(own), np.intp)
+    low, high = numbers.min(), numbers.max()
+    if ((numbers == low) | (numbers == high)).all() and low < high and (real is None or low == 0):
+        states = low * width + (high - low) * np.arange(width + 1)
+    else:
+        *_, states = partial_sums(numbers, real, width, terms[0].variable.name)
+    result = variable(f"sum({terms[0].variable.name})", tuple(plate), states)
+    result.variable.definition = (Total((*terms, result), sizes, tuple(plate), mask=real, values=numbers, width=width),)
     return result
 
 
-def _equal(values: Array, states: Array) -> Floats:
+def function(values: ArrayLike, *arguments: Elements, states: Array) -> Elements:
+    """Elements with `values`, which are laid out as a table is and lie among `states`."""
+    weights = np.moveaxis(equal(np.asarray(values), states), -1, len(arguments))
+    shape = _broadcast([weights.shape[len(arguments) + 1 :], *(argument.shape for argument in arguments)])
+    result = variable(f"a function of {arguments[0].variable.name}", shape, states)
+    result.variable.definition = (table(weights, *arguments, result),)
+    return result
+
+
+def partial_sums(values: Array, mask: Mask | None, width: int, name: str, cap: float = np.inf) -> Iterator[Integers]:
+    """The values up to `cap` that a sum can have at first and after each term, unless their tables would not fit."""
+    sums, entries = np.zeros(1, np.intp), 0
+    yield sums
+    for column in range(width):
+        term, before = values[..., column % values.shape[-1]], sums
+        sums = np.unique(np.minimum(before[:, None] + np.unique(term), cap)).astype(np.intp)
+        sums = sums if mask is None or mask[..., column].all() else np.union1d(sums, before)
+        entries += len(before) * term.size * len(sums)
+        if 32 * entries > MEMORY_LIMIT:
+            raise InferenceError(f"a sum of {width} terms in {name} needs tables too large for memory")
+        yield sums
+
+
+def equal(values: Array, states: Array) -> Floats:
     return np.where(values[..., None] == states, 0.0, -np.inf)
 
 

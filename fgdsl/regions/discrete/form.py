@@ -6,7 +6,7 @@ A form is one graph of numbered nodes, repeated `batch` times with different num
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple, Protocol
 
@@ -46,6 +46,18 @@ class Checks(NamedTuple):
     odd: Integers  # (batch or 1, checks)
 
 
+class Counts(NamedTuple):
+    """Counting factors on two-state nodes. Row r has the nodes `nodes[starts[r]:starts[r + 1]]`, at least one.
+
+    In copy b it weighs k of them in state 1 by `log_weights[k, which[b, r]]`. A node may be there twice.
+    """
+
+    starts: Integers
+    nodes: Integers
+    log_weights: Floats
+    which: Integers  # (batch or 1, rows)
+
+
 class Times(NamedTuple):
     """When each node is asked about, and when each row of a factor arrives. `NEVER` is after everything."""
 
@@ -69,6 +81,7 @@ class Form:
     sites: list[Scope]  # tables that come with each solve
     queries: list[Scope]  # joint beliefs that will be asked for; they weigh nothing
     times: Times | None = None  # when filtering
+    counts: list[Counts] = field(default_factory=list)  # only for the loopy back ends
 
     @property
     def node_count(self) -> int:
@@ -128,6 +141,9 @@ class Solution(Protocol):
     def counts(self, table: int) -> Floats:
         """Expected counts, in the shape of the block's `log_weights`."""
 
+    def ones(self, count: int) -> Floats:
+        """(counts, batch, rows): the probability of each number of ones, for one of `Form.counts`."""
+
 
 class Solver(Protocol):
     """A back end bound to one form, as `Solver(form)`. It is reused over iterations."""
@@ -163,6 +179,9 @@ class Exact:
         raise NotImplementedError
 
     def counts(self, table: int) -> Floats:
+        raise NotImplementedError
+
+    def ones(self, count: int) -> Floats:
         raise NotImplementedError
 
 

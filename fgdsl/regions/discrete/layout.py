@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fgdsl.arrays import Array, Integers, Shape, with_rank
-from fgdsl.regions.discrete.factors import Elements, Factor, Parity, Variable
+from fgdsl.regions.discrete.factors import Across, Elements, Factor, Variable
 from fgdsl.regions.discrete.form import Run, Scope
 
 Axes = tuple[int, ...]
@@ -78,7 +78,7 @@ class Layout:
             first += self.runs[-1].length
         place = {variable: number for number, variable in enumerate(variables)}
         self.pieces = [
-            [] if isinstance(factor, Parity) else self._pieces(factor, plate, place)
+            [] if isinstance(factor, Across) else self._pieces(factor, plate, place)
             for factor, plate in zip(factors, self.plates, strict=True)
         ]
 
@@ -186,13 +186,13 @@ def _spread(
 
 
 def _aligned(factor: Factor, port: Elements, array: Array) -> Array:
-    """With the plate's axes first; the bits of a parity have one more."""
-    return with_rank(array, len(factor.plate) + (isinstance(factor, Parity) and port is factor.ports[0]))
+    """With the plate's axes first; the bits of a parity or count have one more."""
+    return with_rank(array, len(factor.plate) + (isinstance(factor, Across) and port is factor.ports[0]))
 
 
 def _structural(factor: Factor) -> list[Array]:
     """The factor's arrays that must be the same in every copy."""
-    if isinstance(factor, Parity):
+    if isinstance(factor, Across):
         return [] if factor.mask is None else [_aligned(factor, factor.ports[0], factor.mask)]
     return [with_rank(array, len(factor.plate)) for array in (factor.rows, factor.time) if array is not None]
 

@@ -39,8 +39,9 @@ class Run(NamedTuple):
 class Solver:
     def __init__(self, form: Form) -> None:
         self.form, self.graph = form, Graph(form)
+        counts = f", with {self.graph.count_count} counts" * bool(form.counts)
         self.summary = (
-            f"loopy belief propagation on {self.graph.table_count} tables and {self.graph.check_count} checks"
+            f"loopy belief propagation on {self.graph.table_count} tables and {self.graph.check_count} checks{counts}"
         )
         self.layers = layers_of(self.graph)
         wiring = self.graph.wiring
@@ -144,6 +145,24 @@ class Solution:
     def counts(self, table: int) -> Floats:
         return tally(self._blocks[table], self._probabilities(table))
 
+    def ones(self, count: int) -> Floats:
+        """By adding one bit after another."""
+        blocks, graph = self._form.counts, self._graph
+        starts, _, log_weights, which = blocks[count]
+        first = len(graph.wiring.nodes) - sum(len(later.nodes) for later in blocks[count:])
+        beliefs = np.empty((len(log_weights), self._form.batch, len(starts) - 1))
+        for logs, valid in self._final_messages():
+            cavities, weights = logs.cavities(), logs.weights
+            part = np.full((len(beliefs), len(cavities), beliefs.shape[2]), -np.inf)
+            part[0] = 0
+            for column in range(len(beliefs) - 1):
+                rows = np.flatnonzero(np.diff(starts) > column)
+                slots, before = graph.wiring.slots[first + starts[rows] + column], part[..., rows]
+                part[..., rows] = before + cavities[:, slots]
+                part[1:, :, rows] = np.logaddexp(part[1:, :, rows], before[:-1] + cavities[:, slots + 1])
+            beliefs[:, weights.copies[valid]] = (part + log_weights[:, weights.own(which)])[:, valid]
+        return _normalised(beliefs)
+
     def _shape(self, scope: int) -> tuple[int, ...]:
         nodes = self._graph.scopes[scope]
         return (*(int(self._form.sizes[port[0]]) for port in nodes), self._form.batch, len(nodes[0]))
@@ -152,9 +171,7 @@ class Solution:
         shape, nodes = self._shape(scope), self._graph.scopes[scope]
         if len(nodes) == 1:
             return self._marginals[:, self._form.offsets[nodes[0]] + np.arange(shape[0])[:, None]].swapaxes(0, 1)
-        logs = self._log_beliefs(scope, without_own=False).reshape(prod(shape[:-2]), -1)
-        weights = np.exp(logs - logs.max(axis=0))
-        return (weights / weights.sum(axis=0)).reshape(shape)
+        return _normalised(self._log_beliefs(scope, without_own=False).reshape(prod(shape[:-2]), -1)).reshape(shape)
 
     def _log_beliefs(self, scope: int, *, without_own: bool) -> Floats:
         beliefs = np.empty(self._shape(scope))
@@ -187,6 +204,11 @@ class Solution:
         parts = zip(_by_magnitude(flat_values), _by_magnitude(own), strict=True)
         small, huge, zeros = (np.bincount(flat_places, part)[own_places] - own_part for part, own_part in parts)
         return np.where(zeros > 0, -np.inf, small + huge).reshape(count, -1, self._shape(scope)[-1]).swapaxes(0, 1)
+
+
+def _normalised(logs: Floats) -> Floats:
+    weights = np.exp(logs - logs.max(axis=0))
+    return weights / weights.sum(axis=0)
 
 
 def _by_magnitude(logs: Floats) -> tuple[Floats, Floats, Floats]:

@@ -23,7 +23,7 @@ CODE_CYCLES = 32  # a parity graph with fewer independent cycles is no code
 
 
 class Wiring(NamedTuple):
-    """Factor f has the edges `starts[f]:starts[f + 1]`. Tables come first, then parity checks."""
+    """Factor f has the edges `starts[f]:starts[f + 1]`. Tables come first, then parity checks, then counts."""
 
     starts: Integers
     nodes: Integers  # of each edge
@@ -55,8 +55,9 @@ class Graph:
         self.members = Members(member_starts, member_nodes, hosts, _starts(counts), np.argsort(hosts, kind="stable"))
         self.merged = np.flatnonzero(counts > 1)
         self.table_count, self.check_count = len(entries), len(form.checks.starts) - 1
-        starts = np.concatenate([starts, starts[-1] + form.checks.starts[1:]])
-        nodes = np.concatenate([nodes, form.checks.nodes])
+        self.count_count = sum(len(counts.starts) - 1 for counts in form.counts)
+        for wide in (form.checks, *form.counts):
+            starts, nodes = np.concatenate([starts, starts[-1] + wide.starts[1:]]), np.concatenate([nodes, wide.nodes])
         self.wiring = Wiring(starts, nodes, _starts(form.sizes[nodes]), form.offsets.astype(np.intp), entries)
         self._group_bounds = np.searchsorted(self.founders, bounds)
         self._least_cycles = len(nodes) - form.node_count - (len(starts) - 1)
@@ -92,7 +93,7 @@ class Graph:
     @property
     def is_code(self) -> bool:
         """Only parity checks, with so many cycles that beliefs which satisfy them go on to certainty."""
-        return not self.table_count and self._has_cycles(max(CODE_CYCLES, self.form.node_count // 4))
+        return not self.table_count + self.count_count and self._has_cycles(max(CODE_CYCLES, self.form.node_count // 4))
 
     @cached_property
     def schedule(self) -> Integers:
@@ -102,7 +103,7 @@ class Graph:
             return np.concatenate([outward[:0:-1], outward])
         groups = map(np.arange, self._group_bounds[:-1], self._group_bounds[1:])
         sweeps = [part for group in groups for part in (group, group[-2::-1])]
-        return np.concatenate([*sweeps, self.table_count + np.arange(self.check_count)])
+        return np.concatenate([*sweeps, self.table_count + np.arange(self.check_count + self.count_count)])
 
     @cached_property
     def decision_order(self) -> Integers:

@@ -1,4 +1,4 @@
-"""Belief propagation in logs, for any tables and checks, and the search for one consistent configuration.
+"""Belief propagation in logs, for any tables, checks and counts, and the search for one consistent configuration.
 
 A node's belief is kept as the sum of its finite terms and the number of its terms that are −inf, so a cavity is a
 subtraction even where there are zeros, and a node's degree costs nothing.
@@ -13,6 +13,7 @@ import numpy as np
 
 from fgdsl.arrays import Array, Floats, Integers
 from fgdsl.kernels import inlined
+from fgdsl.regions.discrete.counting import count_messages, workspace
 from fgdsl.regions.discrete.form import Impossible
 from fgdsl.regions.discrete.loopy_graph import Wiring
 from fgdsl.regions.discrete.loopy_weights import Weights
@@ -37,6 +38,8 @@ class Copy(NamedTuple):
     peaks: Floats  # of each table
     spreads: Floats  # from each table's peak down to its least finite entry
     odd: Array
+    count_logs: Floats
+    count_places: Integers
     messages: Floats  # from factors to nodes, with peak 0
     finite: Floats
     zeros: Integers
@@ -50,6 +53,8 @@ class Scratch(NamedTuple):
     fresh: Floats
     ahead: Floats
     behind: Floats
+    up: Floats
+    down: Floats
 
 
 class Logs:
@@ -66,9 +71,11 @@ class Logs:
         plain, (peaks, spreads) = np.empty_like(logs), np.empty((2, *places.shape))
         _exponentiate(logs, places, wiring.entries, plain, peaks, spreads)
         state = self.messages, self.finite, self.zeros
-        self._all = Copy(weights.evidence, places, logs, plain, peaks, spreads, weights.odd, *state)
+        self._all = Copy(weights.evidence, places, logs, plain, peaks, spreads, weights.odd, *weights.counts, *state)
         width = np.diff(wiring.slots[wiring.starts]).max(initial=0) + 2
-        self._scratch = Scratch(*np.empty((3, width)), *np.empty((2, width + 2 * wiring.entries.max(initial=0))))
+        stacks = np.empty((2, width + 2 * wiring.entries.max(initial=0)))
+        bits = max((len(counts.log_weights) for counts in self.graph.form.counts), default=0)
+        self._scratch = Scratch(*np.empty((3, width)), *stacks, *workspace(bits))
         self._shifts = np.zeros(count)
         self._refresh(np.arange(count))
 
@@ -117,13 +124,25 @@ class Logs:
         """One configuration of non-zero weight, the best one in a forest; None if the search gives up."""
         graph, zeros = self.graph, self.zeros[c].copy()
         states, marks = np.zeros((2, graph.form.node_count), np.intp)
-        work = states, marks, np.empty((len(zeros) + 1, 2), np.intp), np.empty(graph.form.sizes.max())
-        plan = *graph.neighbours, graph.decision_order, SEARCH_UPDATES + SEARCH_SWEEPS * len(graph.wiring.nodes)
+        trail, updated = np.empty((len(zeros) + 1, 3), np.intp), np.zeros(len(graph.wiring.starts), np.intp)
+        work = states, marks, trail, updated, np.empty(graph.form.sizes.max())
+        plan = *graph.neighbours, self._decision_order(c), SEARCH_UPDATES + SEARCH_SWEEPS * len(graph.wiring.nodes)
         outcome = _search(graph.wiring, self._all, c, self._scratch, *plan, self.maximise, *work)
         self.zeros[c] = zeros
         if outcome == EXHAUSTED:
             raise Impossible(int(self.weights.copies[c]))
         return states if outcome == FOUND else None
+
+    def _decision_order(self, c: int) -> Integers:
+        """Counted bits go last, the likeliest ones first, since a few ones often settle all the others."""
+        graph, order = self.graph, self.graph.decision_order
+        if not graph.count_count or graph.is_forest:
+            return order
+        against, beliefs = np.full(len(order), -inf), self.log_beliefs()[c]
+        for counts in graph.form.counts:
+            first = graph.wiring.offsets[counts.nodes]
+            against[counts.nodes] = beliefs[first] - beliefs[first + 1]
+        return order[np.argsort(against[order], kind="stable")]
 
 
 @borrowing
@@ -146,10 +165,21 @@ def _exponentiate(
 
 @fused
 def _select(copies: Copy, c: int) -> Copy:
-    evidence, places, logs, plain, peaks, spreads, odd, messages, finite, zeros = copies
-    t = c % len(places)
+    evidence, places, logs, plain, peaks, spreads, odd, count_logs, count_places, messages, finite, zeros = copies
+    t, sides, counts = c % len(places), odd[c % len(odd)], count_places[c % len(count_places)]
     return Copy(
-        evidence[c], places[t], logs, plain, peaks[t], spreads[t], odd[c % len(odd)], messages[c], finite[c], zeros[c]
+        evidence[c],
+        places[t],
+        logs,
+        plain,
+        peaks[t],
+        spreads[t],
+        sides,
+        count_logs,
+        counts,
+        messages[c],
+        finite[c],
+        zeros[c],
     )
 
 
@@ -175,7 +205,7 @@ def _table_messages(
     `ahead` stacks the outer products of the cavities of the last 0, 1, 2, ... axes; `behind` is the table with the
     axes so far summed out.
     """
-    _, _, fresh, ahead, behind = scratch
+    fresh, ahead, behind = scratch.fresh, scratch.ahead, scratch.behind
     zero, base = 0.0 if ring == SUM else -inf, slots[first]
     ahead[0], top, size = 1.0 if ring == SUM else 0.0, 0, 1
     for edge in range(last - 1, first, -1):
@@ -207,7 +237,7 @@ def _check_messages(degree: int, odd: int, scratch: Scratch, maximise: bool) -> 
 
     The odd weight is held relative to the cheapest flip among the other bits, so no saturation underflows it.
     """
-    cavity, _, fresh, ahead, flips = scratch
+    cavity, fresh, ahead, flips = scratch.cavity, scratch.fresh, scratch.ahead, scratch.behind
     weakest, least, second = 0, inf, inf
     for bit in range(degree):
         odd ^= cavity[2 * bit + 1] > cavity[2 * bit]
@@ -253,6 +283,24 @@ def _oppose(cavity: Floats, fresh: Floats, bit: int, odd: int, log_odds: float) 
     fresh[2 * bit + implied], fresh[2 * bit + 1 - implied] = 0.0, log_odds
 
 
+@inlined
+def _count_messages(degree: int, table: Floats, place: int, scratch: Scratch, maximise: bool) -> float:
+    """Gives the count's log weight. A bit that is certain only shifts the table, and is told nothing."""
+    cavity, fresh, free = scratch.cavity, scratch.fresh, 0
+    for bit in range(degree):
+        scratch.up[2 * free], scratch.up[2 * free + 1] = cavity[2 * bit], cavity[2 * bit + 1]
+        place += cavity[2 * bit] == -inf
+        free += min(cavity[2 * bit], cavity[2 * bit + 1]) > -inf
+    total, free = count_messages(free, table, place, scratch.up, scratch.down, maximise), 0
+    for bit in range(degree):
+        if min(cavity[2 * bit], cavity[2 * bit + 1]) > -inf:
+            fresh[2 * bit], fresh[2 * bit + 1] = scratch.down[2 * free], scratch.down[2 * free + 1]
+            free += 1
+        else:
+            fresh[2 * bit] = fresh[2 * bit + 1] = 0.0 if total > -inf else total
+    return total
+
+
 @nested
 def _propose(wiring: Wiring, copy: Copy, scratch: Scratch, factor: int, maximise: bool) -> float:
     """Fill `scratch` with the factor's cavities, at peak 0, and its new messages. Gives the log scale left out."""
@@ -273,6 +321,9 @@ def _propose(wiring: Wiring, copy: Copy, scratch: Scratch, factor: int, maximise
         spread += peak - least
     if scale == -inf:
         fresh[:width] = -inf
+    elif factor >= len(copy.places) + len(copy.odd):
+        place = copy.count_places[factor - len(copy.places) - len(copy.odd)]
+        scale += _count_messages(last - first, copy.count_logs, place, scratch, maximise)
     elif factor >= len(copy.places):
         _check_messages(last - first, np.intp(copy.odd[factor - len(copy.places)]), scratch, maximise)
     else:
@@ -361,7 +412,9 @@ def _factor_terms(wiring: Wiring, copies: Copy, scratch: Scratch, maximise: bool
             scale = _propose(wiring, copy, scratch, factor, maximise)
             for state in range(wiring.slots[first + 1] - wiring.slots[first]):
                 term = _plus(term, cavity[state] + fresh[state], LOG_SUM)
-            if factor >= len(copy.places):  # a check's message is only a ratio
+            if factor >= len(copy.places) + len(copy.odd):  # a count's weight is all in its scale
+                term = 0.0
+            elif factor >= len(copy.places):  # a check's message is only a ratio
                 term -= _plus(fresh[0], fresh[1], LOG_SUM)
                 for bit in range(1, last - first):
                     term += _plus(cavity[2 * bit], cavity[2 * bit + 1], LOG_SUM)
@@ -383,25 +436,33 @@ def _search(
     states: Integers,
     marks: Integers,
     trail: Integers,
+    updated: Integers,
     scores: Floats,
 ) -> int:
     """Give each node in turn its best state given those before it; rule out what follows; backtrack at a dead end.
 
-    A state is ruled out by adding to `copy.zeros`. `trail` lists these as (node, state), for following up and undoing.
+    A state is ruled out by adding to `copy.zeros`. `trail` lists these as (node, state, time), for following up and
+    undoing. `updated` has the time at which each factor last saw its nodes.
     """
     copy = _select(copies, c)
     offsets, zeros = wiring.offsets, copy.zeros
-    depth = done = length = 0
+    depth = done = length = time = 0
     while depth < len(order) or done < length:
         deciding = done == length
         node = order[depth] if deciding else trail[done, 0]
+        choices = since = 0
         for state in range(offsets[node], offsets[node + 1]):
             scores[state - offsets[node]] = -inf if zeros[state] else copy.evidence[state]
+            choices += not zeros[state]
         while done < length and trail[done, 0] == node:
+            since = trail[done, 2]
             done += 1
         stuck = False
         for k in range(node_starts[node], node_starts[node + 1]):
-            budget -= 1
+            if updated[factors[k]] > since and not (deciding and choices > 1):
+                continue
+            updated[factors[k]] = time = time + 1
+            budget -= 1 + (wiring.starts[factors[k] + 1] - wiring.starts[factors[k]]) // 8
             _propose(wiring, copy, scratch, factors[k], maximise)
             for edge in range(wiring.starts[factors[k]], wiring.starts[factors[k] + 1]):
                 other, slot = wiring.nodes[edge], wiring.slots[edge] - wiring.slots[wiring.starts[factors[k]]]
@@ -411,7 +472,7 @@ def _search(
                     if other == node:
                         scores[state - offsets[node]] += message
                     if message == -inf and not zeros[state]:
-                        zeros[state], trail[length, 0], trail[length, 1] = 1, other, state
+                        zeros[state], trail[length, 0], trail[length, 1], trail[length, 2] = 1, other, state, time
                         length += 1
                     alive |= not zeros[state]
                 stuck |= not alive
@@ -423,13 +484,13 @@ def _search(
             for k in range(done, length):
                 zeros[trail[k, 1]] = 0
             length = done + 1
-            trail[done, 0], trail[done, 1] = node, offsets[node] + states[node]
+            trail[done, 0], trail[done, 1], trail[done, 2] = node, offsets[node] + states[node], time
             zeros[trail[done, 1]] = 1
         elif deciding and done == length:
             states[node], marks[depth] = np.argmax(scores[: offsets[node + 1] - offsets[node]]), length
             depth += 1
             for state in range(offsets[node], offsets[node + 1]):
                 if state != offsets[node] + states[node] and not zeros[state]:
-                    zeros[state], trail[length, 0], trail[length, 1] = 1, node, state
+                    zeros[state], trail[length, 0], trail[length, 1], trail[length, 2] = 1, node, state, time
                     length += 1
     return FOUND

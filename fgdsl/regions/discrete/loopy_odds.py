@@ -46,7 +46,8 @@ def layers_of(graph: Graph) -> Layers | None:
     """None if the graph needs logs. A forest is quicker in logs, whose schedule solves it in one iteration."""
     starts, nodes, pairs = graph.wiring.starts, graph.wiring.nodes, graph.table_count
     degrees = np.diff(starts)
-    if (graph.form.sizes != 2).any() or (degrees[:pairs] != 2).any() or graph.is_forest or degrees.max() > WIDEST_CHECK:
+    suited = not graph.count_count and (graph.form.sizes == 2).all() and (degrees[:pairs] == 2).all()
+    if not suited or graph.is_forest or degrees.max() > WIDEST_CHECK:
         return None
     levels = np.empty(len(degrees), np.intp)
     _levels(starts, nodes, pairs, levels, *np.zeros((2, graph.form.node_count), np.intp))

@@ -83,11 +83,26 @@ class Weights:
         _add_members(graph.wiring, graph.members, shared, self.members, pool, self._index())
         return pool
 
+    @cached_property
+    def counts(self) -> Pool:
+        """Each counting factor's table."""
+        blocks = self.graph.form.counts
+        rows = len(self.copies) if any(len(block.which) > 1 for block in blocks) else 1
+        parts, places = [np.zeros(0)], [np.zeros((rows, 0), np.intp)]
+        for _, _, log_weights, which in blocks:
+            own = sum(map(len, parts)) + len(log_weights) * self.own(which)
+            places.append(np.broadcast_to(own, (rows, which.shape[1])))
+            parts.append(log_weights.T.ravel())
+        return Pool(np.concatenate(parts), np.ascontiguousarray(np.hstack(places)))
+
     def log_weight_of(self, states: Integers, copy: int) -> float:
         """The true log weight of one configuration."""
         wiring, (logs, places), tables = self.graph.wiring, self.tables, self.graph.table_count
         odd, places = self.odd[copy % len(self.odd)], places[copy % len(places)]
         total = self.evidence[copy, wiring.offsets[:-1] + states].sum()
+        if self.graph.count_count:
+            ones = np.add.reduceat(states[wiring.nodes], wiring.starts[tables + len(odd) : -1])
+            total += self.counts.logs[self.counts.places[copy % len(self.counts.places)] + ones].sum()
         return float(total + _weigh(wiring, logs, places[:tables], odd, states))
 
     def member_beliefs(self, scope: int, cavities: Floats, *, without_own: bool) -> Floats:
@@ -194,7 +209,7 @@ def _member_beliefs(
 @borrowing
 def _weigh(wiring: Wiring, logs: Floats, places: Integers, odd: Array, states: Integers) -> float:
     total = 0.0
-    for factor in range(len(wiring.starts) - 1):
+    for factor in range(len(places) + len(odd)):
         entry = 0
         for edge in range(wiring.starts[factor], wiring.starts[factor + 1]):
             radix = wiring.slots[edge + 1] - wiring.slots[edge] if factor < len(places) else 1

@@ -11,9 +11,22 @@ from typing import Any
 import numpy as np
 
 from fgdsl.arrays import Array, Floats, Integers
-from fgdsl.regions.discrete.factors import Clamp, Elements, Factor, Parity, Query, Site, Table, Variable
-from fgdsl.regions.discrete.form import NEVER, Block, Checks, Form, Task, Times, clamp_weights
+from fgdsl.regions.discrete.factors import (
+    Across,
+    Clamp,
+    Count,
+    Elements,
+    Factor,
+    Parity,
+    Query,
+    Site,
+    Table,
+    Total,
+    Variable,
+)
+from fgdsl.regions.discrete.form import NEVER, Block, Checks, Counts, Form, Task, Times, clamp_weights
 from fgdsl.regions.discrete.layout import Layout, Piece, Split
+from fgdsl.regions.discrete.totals import Sum
 
 REMEMBERED_PLANS = 16
 REMEMBERED_ELEMENTS = 20_000  # in one copy of a variable, or in a map; a larger structure would hold too much memory
@@ -24,9 +37,14 @@ NO_CHECKS = Checks(np.zeros(1, np.intp), np.zeros(0, np.intp), np.zeros((1, 0), 
 class Lowered:
     """A form, and the way back from it to what was declared."""
 
-    def __init__(self, items: Iterable[Elements | Factor], task: Task = "sum") -> None:
-        self.place, declared = _collect(items)
-        self.declared = declared
+    def __init__(self, items: Sequence[Elements | Factor], task: Task = "sum", counting: bool = True) -> None:
+        """With `counting`, sums of bits become counting factors where they can. All others become partial sums."""
+        self.definitions: dict[Variable, tuple[Factor, ...]] = {}  # in place of the variables' own
+        self.counted: dict[Count, Sum] = {}
+        self.place, self.declared = _collect(items, self.definitions)
+        declared = self.declared
+        if totals := [factor for factor in declared if type(factor) is Total]:
+            self.place, declared = _collect(self._without_totals(items, totals, counting), self.definitions)
         self.pinned = _pinned_parities(declared) if task != "filter" else {}
         if self.pinned:
             self.place = {v: number for number, v in enumerate(v for v in self.place if v not in self.pinned)}
@@ -68,6 +86,24 @@ class Lowered:
         weights = log_weights.reshape((*sizes, prod(own_plate)))
         return [_block(piece, weights, which) for piece in pieces]
 
+    def _without_totals(
+        self, items: Sequence[Elements | Factor], totals: list[Total], counting: bool
+    ) -> list[Elements | Factor]:
+        readers: dict[Variable, list[Elements | Factor]] = {total.ports[-1].variable: [] for total in totals}
+        for item in (*self.declared, *(item for item in items if isinstance(item, Elements))):
+            for port in (item,) if isinstance(item, Elements) else item.ports:
+                if port.variable in readers and item not in port.variable.definition:
+                    readers[port.variable].append(item)
+        for total in totals:
+            result = total.ports[-1].variable
+            each = Sum(total, readers[result])
+            if counting and each.is_count:
+                self.counted[each.count()] = each
+            else:
+                self.definitions[result] = each.chain()
+        absorbed = {table for each in self.counted.values() for table in each.tables}
+        return [*(item for item in items if item not in absorbed), *self.counted]
+
     def _form(self, task: Task) -> Form:
         layout = self.layout
         form = Form(task, layout.batch, layout.runs, [], NO_CHECKS, None, [], [])
@@ -80,6 +116,9 @@ class Lowered:
                     self.log_constant += _constant(factor)
             elif isinstance(factor, Parity):
                 parities.append(self._checks(factor, layout.plates[number]))
+            elif isinstance(factor, Count):
+                self.slots[factor] = number, len(form.counts)
+                form.counts += self._counts(factor, layout.plates[number])
             else:
                 scopes = form.sites if isinstance(factor, Site) else form.queries
                 self.slots[factor] = number, len(scopes)
@@ -98,13 +137,32 @@ class Lowered:
             return Parity(factor.ports[:1], (), factor.plate, mask=factor.mask, odd=odd)
         return factor
 
+    def bits(self, factor: Across, plate: Split) -> Integers:
+        """(rows, width): the nodes that each row reads, and -1 for padding."""
+        port = factor.ports[0]
+        nodes, width = self.layout.nodes(port, self.place[port.variable]), port.shape[-1]
+        if factor.mask is not None:
+            nodes = np.where(factor.mask, nodes, -1)
+        return Split((*plate.shape, width), plate.batch).per_row(nodes).reshape(prod(plate.row_shape), width)
+
+    def _counts(self, count: Count, plate: Split) -> list[Counts]:
+        """The rows that have bits, if any do. The others are constants."""
+        nodes, own = self.bits(count, plate), count.log_weights.shape[1:]
+        weights = count.log_weights.reshape(*count.sizes, prod(own))
+        which = plate.fold(np.arange(prod(own)).reshape(own))
+        which = np.broadcast_to(which, (len(which), len(nodes)))
+        if count.mask is None:
+            lengths, nodes = np.full(len(nodes), nodes.shape[1]), nodes.ravel()
+        else:
+            lengths, nodes = (nodes >= 0).sum(axis=1), nodes[nodes >= 0]
+        self.log_constant += float(weights[0, which[:, lengths == 0]].sum()) * self.layout.batch / len(which)
+        starts = np.concatenate([[0], np.cumsum(lengths[lengths > 0])])
+        return [Counts(starts, nodes, weights, which[:, lengths > 0])] if len(nodes) else []
+
     def _checks(self, parity: Parity, plate: Split) -> tuple[Integers, Integers, Integers]:
         """Each check's length, the nodes, and the right-hand sides. A bit that is there twice cancels."""
-        bits, *result = (self.layout.nodes(port, self.place[port.variable]) for port in parity.ports)
-        rows, width = prod(plate.row_shape), parity.ports[0].shape[-1]
-        if parity.mask is not None:
-            bits = np.where(parity.mask, bits, -1)
-        nodes = np.sort(Split((*plate.shape, width), plate.batch).per_row(bits).reshape(rows, width))
+        result = [self.layout.nodes(port, self.place[port.variable]) for port in parity.ports[1:]]
+        nodes, rows = np.sort(self.bits(parity, plate)), prod(plate.row_shape)
         for column in np.flatnonzero(((nodes[:, 1:] == nodes[:, :-1]) & (nodes[:, 1:] >= 0)).any(axis=0)):
             nodes[nodes[:, column] == nodes[:, column + 1], column : column + 2] = -1
         nodes = np.column_stack([nodes, *map(plate.per_row, result)])
@@ -149,7 +207,7 @@ class Lowered:
         for variable, (first, length, _), split in zip(self.place, form.runs, self.layout.variables, strict=True):
             if variable.time_axis is not None:
                 own[first : first + length] = split.per_row(variable.maps[variable.time_axis])
-            for factor in variable.definition:
+            for factor in self.definitions.get(variable, variable.definition):
                 if isinstance(factor, Parity):
                     lengths, nodes, _ = self._checks(factor, split)
                     np.maximum.at(own, first + np.repeat(np.arange(length), lengths), own[nodes])
@@ -168,7 +226,7 @@ class Lowered:
 
 
 def lower(*items: Elements | Factor, task: Task = "sum") -> Form:
-    return Lowered(items, task).form
+    return Lowered(items, task, counting=task != "filter").form
 
 
 def _latest(times: Integers, nodes: Sequence[Integers]) -> Integers:
@@ -206,7 +264,9 @@ def _as_table(clamp: Clamp) -> Table:
     )
 
 
-def _collect(items: Iterable[Elements | Factor]) -> tuple[dict[Variable, int], list[Factor]]:
+def _collect(
+    items: Iterable[Elements | Factor], definitions: dict[Variable, tuple[Factor, ...]]
+) -> tuple[dict[Variable, int], list[Factor]]:
     """Number the variables, each after those that define it, and list each factor once."""
     place: dict[Variable, int] = {}
     factors: dict[Factor, None] = {}
@@ -215,12 +275,13 @@ def _collect(items: Iterable[Elements | Factor]) -> tuple[dict[Variable, int], l
             pending = [] if port.variable in place else [port.variable]
             while pending:
                 variable = pending[-1]
-                needed = [p.variable for factor in variable.definition for p in factor.ports]
+                definition = definitions.get(variable, variable.definition)
+                needed = [p.variable for factor in definition for p in factor.ports]
                 if missing := [other for other in needed if other is not variable and other not in place]:
                     pending += missing
                 else:
                     place.setdefault(pending.pop(), len(place))
-                    factors.update(dict.fromkeys(variable.definition))
+                    factors.update(dict.fromkeys(definition))
         if not isinstance(item, Elements):
             factors[item] = None
     return place, list(factors)
@@ -263,7 +324,7 @@ def _signature(place: dict[Variable, int], factors: list[Factor], task: Task) ->
     parts: list[Any] = [(v.shape, len(v.states), v.time_axis, len(v.definition)) for v in place]
     for factor in factors:
         parts.append((type(factor), factor.plate))
-        arrays: list[Array | None] = [factor.rows, factor.time, factor.mask if type(factor) is Parity else None]
+        arrays: list[Array | None] = [factor.rows, factor.time, factor.mask if isinstance(factor, Across) else None]
         for port in factor.ports:
             parts.append(place[port.variable])
             arrays += port.picked or (None,)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from importlib import import_module
@@ -23,6 +24,8 @@ from fgdsl.regions.discrete.form import NEVER, Block, Form, Impossible, Options,
 from fgdsl.regions.discrete.lowering import Lowered
 
 EXACT = ("independent", "enumeration", "chain", "junction")  # in order of cost, where they apply
+LOOPY = ("stars", "loopy")
+TANGLE_SIDE, TANGLE_BITS = 32, 20_000  # rows and bits in a row; bits in all
 
 
 class Plan:
@@ -66,7 +69,7 @@ class Plan:
                 return name, backend.Solver(form, memory) if name == "junction" else backend.Solver(form)
             except Unsuitable:
                 continue
-        if self.forced:
+        if self.forced or "loopy" not in self.backends:
             raise Unsuitable
         raise InferenceError(
             f"filtering {names(self.lowered)} needs a table too large for memory: too many elements are linked at "
@@ -74,6 +77,9 @@ class Plan:
         )
 
     def _candidates(self, form: Form) -> Iterator[str]:
+        if form.counts:
+            yield from (name for name in self.backends if name == "loopy" or (name, form.task) == ("stars", "max"))
+            return
         if not form.node_count:
             yield "enumeration"
             return
@@ -84,6 +90,7 @@ class Plan:
             "enumeration": form.times is None and (self.forced or enumeration.is_small(form)),
             "chain": alike and arity <= 2 and not form.sites,
             "junction": True,
+            "stars": False,
             "loopy": form.times is None,
         }
         yield from (name for name in self.backends if applies[name])
@@ -94,11 +101,22 @@ def plan(*items: Elements | Factor, task: Task = "sum", factorize: bool = False,
 
     `backend` forces one, and raises `Unsuitable` if it cannot take the region.
     """
-    lowered = Lowered(items, task)
-    _foresee(lowered)
+    lowered = _foreseen(Lowered(items, task, counting=task != "filter" and backend not in EXACT))
     if backend is not None:
         return Plan(lowered, (backend,), True)
-    return Plan(lowered, ("independent", "loopy") if factorize and task != "filter" else (*EXACT, "loopy"), False)
+    if factorize and task != "filter":
+        return Plan(lowered, ("independent", *LOOPY), False)
+    if lowered.counted and all(each.is_affordable for each in lowered.counted.values()) and not _tangled(lowered.form):
+        with suppress(Unsuitable, InferenceError):
+            return Plan(_foreseen(Lowered(items, task, counting=False)), EXACT, False)
+    return Plan(lowered, (*EXACT, *LOOPY), False)
+
+
+def _tangled(form: Form) -> bool:
+    """Whether many long counts close so many cycles that their partial sums are not worth writing out."""
+    rows, bits = sum(len(c.starts) - 1 for c in form.counts), sum(len(c.nodes) for c in form.counts)
+    links = bits - rows + sum((len(block.nodes) - 1) * len(block.nodes[0]) for block in form.tables)
+    return bits > TANGLE_BITS and min(rows, bits / rows) > TANGLE_SIDE and links - form.node_count > bits / 4
 
 
 @cache
@@ -106,7 +124,7 @@ def _backend(name: str) -> ModuleType:
     return import_module(f"{__package__}.{name}")
 
 
-def _foresee(lowered: Lowered) -> None:
+def _foreseen(lowered: Lowered) -> Lowered:
     """Refuse what no back end has room for: the tables and the answers alone."""
     form = lowered.form
     answers = sum(run.length * run.states for run in form.runs)
@@ -117,3 +135,4 @@ def _foresee(lowered: Lowered) -> None:
             f"the tables and beliefs of {names(lowered)} are too large for memory: "
             f"{size / 2**30:.1f} GiB, against a limit of {MEMORY_LIMIT / 2**30:g}"
         )
+    return lowered

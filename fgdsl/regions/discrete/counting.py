@@ -1,0 +1,90 @@
+"""All messages of a table over the number of ones among n bits, by a balanced tree of partial counts.
+
+The log weights of a count of independent bits are concave. So of the ways to split a count between two halves, only
+those near the best matter: its two neighbours for a maximum, and at most about √n for a sum. Counts above the last
+that the table allows are left out. "At most k" thus takes time linear in n, and no table takes more than n log n for
+a maximum or n√n for a sum.
+"""
+
+from __future__ import annotations
+
+from math import exp, inf, log, log1p
+
+import numpy as np
+
+from fgdsl.arrays import Floats
+from fgdsl.regions.discrete.semiring import NEGLIGIBLE, nested
+
+
+def workspace(bits: int) -> Floats:
+    """`up` and `down`. A level has two entries for each bit, and a stretch's counts start at its first bit's."""
+    return np.empty((2, 2 * (bits + 1) * (bits.bit_length() + 1)))
+
+
+@nested
+def count_messages(bits: int, table: Floats, place: int, up: Floats, down: Floats, maximise: bool) -> float:
+    """From finite cavities at the start of `up` to messages at the start of `down`. Gives the total log weight.
+
+    The log weight of k ones is `table[place + k]`.
+    """
+    most = bits
+    while most > 0 and table[place + most] == -inf:
+        most -= 1
+    level, width = 0, 1
+    while width < bits:
+        _pass_level(up, down, level, width, bits, most, maximise, False)
+        level, width = level + 2 * bits, 2 * width
+    for entry in range(level + 2 * bits):
+        down[entry] = -inf
+    total = -inf
+    for count in range(most + 1):
+        down[level + count] = table[place + count]
+        total = _plus(total, table[place + count] + (up[level + count] if bits else 0.0), maximise)
+    while width > 1:
+        level, width = level - 2 * bits, width // 2
+        _pass_level(up, down, level, width, bits, most, maximise, True)
+    return total
+
+
+@nested
+def _plus(a: float, b: float, maximise: bool) -> float:
+    high, low = (a, b) if a > b else (b, a)
+    return high if maximise or not low - high > NEGLIGIBLE else high + log1p(exp(low - high))
+
+
+@nested
+def _pass_level(
+    up: Floats, down: Floats, level: int, width: int, bits: int, most: int, maximise: bool, downward: bool
+) -> None:
+    """Join each two stretches of `width` bits, or send the pair's message down to both."""
+    reach = 0.0 if maximise else NEGLIGIBLE
+    for first in range(0, bits, 2 * width):
+        left, right, both = level + 2 * first, level + 2 * (first + width), level + 2 * (first + bits)
+        size, best = min(2 * width, bits - first), 0
+        for count in range(min(size, most) + 1):
+            if size <= width:
+                up[both + count], down[left + count] = up[left + count], down[both + count]
+                continue
+            least, last = max(0, count + width - size), min(count, width)  # ones on the left
+            best = max(best, least)
+            peak = up[left + best] + up[right + count - best]
+            while best < last and up[left + best + 1] + up[right + count - best - 1] > peak:
+                best += 1
+                peak = up[left + best] + up[right + count - best]
+            if (maximise and not downward) or (downward and down[both + count] == -inf):
+                up[both + count] = up[both + count] if downward else peak
+                continue
+            low, high, total = max(best - 1, least), min(best + 1, last), 0.0
+            while low > least and up[left + low] + up[right + count - low] > peak + reach:
+                low -= 1
+            while high < last and up[left + high] + up[right + count - high] > peak + reach:
+                high += 1
+            for ones in range(low, high + 1):
+                a, b = left + ones, right + count - ones
+                if downward:
+                    down[a] = _plus(down[a], down[both + count] + up[b], maximise)
+                    down[b] = _plus(down[b], down[both + count] + up[a], maximise)
+                else:
+                    total += exp(min(up[a] + up[b] - peak, 0.0))
+            if not downward:
+                up[both + count] = peak + log(total)
