@@ -6,11 +6,12 @@ NaN, which tells the optimiser to take differences for the inputs that it reache
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
 
-from fgdsl.arrays import Floats, contracted, summed_to
+from fgdsl.arrays import Floats, Shape, contracted, summed_to
 from fgdsl.regions import gaussian
 from fgdsl.regions.gaussian.linear import Linear, Term, as_linear
 from fgdsl.rules import plates
@@ -65,10 +66,7 @@ class Factor:
         spread, length = self.noise.spread, self.error.shape[-1]
         covariance, seen = plain(spread), np.broadcast_to(self.seen, self.error.shape)
         scales: Floats = np.sqrt(covariance.diagonal(0, -2, -1))
-        if (
-            not scales.all()
-            or np.linalg.cond(covariance / scales[..., None] / scales[..., None, :]).max() > ILL_CONDITIONED
-        ):
+        if not scales.all() or _is_singular(covariance / scales[..., None] / scales[..., None, :]):
             arrays = spread, self.error.offset, *(term.coefficients for term in self.traced)
             return [(array, Flow(np.full(array.shape, np.nan))) for array in arrays]
         precision, squares = np.linalg.inv(covariance), _second_moments(belief)[..., :length, :length]
@@ -103,8 +101,21 @@ class Factor:
             if full and term.positions.shape[-2] > 1:  # each entry reads its own unknowns
                 blocks = (part.reshape(*part.shape[:-1], length, -1) for part in (slopes, weights))
                 slopes, weights = (block.diagonal(0, -3, -2).mT for block in blocks)
-            flow = Flow(slopes, slopes, weights)
-            seeds.append((term.coefficients, flow if full else Flow(*(part[..., 0, :] for part in flow))))
+            flow = (
+                Flow(slopes, slopes, weights)
+                if full
+                else Flow(slopes[..., 0, :], slopes[..., 0, :], weights[..., 0, :])
+            )
+            if stop - start == term.coefficients.shape[-1] > 1 and np.all(weight >= 0):
+                pulls = (
+                    tilt[..., None] * mean[..., None, start:stop]
+                    - weight[..., None] * moments[..., :length, start:stop]
+                )
+                squares = weight[..., None, None], moments[..., None, start:stop, start:stop]
+                if not full:
+                    pulls, squares = pulls[..., 0, :], (squares[0][..., 0, :, :], squares[1][..., 0, :, :])
+                flow = _least_squares(flow, pulls, *squares, term.coefficients.shape)
+            seeds.append((term.coefficients, flow))
             start = stop
         return seeds
 
@@ -119,6 +130,26 @@ class Projection(Factor):
         precision, weighted_mean = (part.reshape(self.error.shape) for part in site)
         seeds = self._to_mean(belief, precision, weighted_mean)
         return [(array, flow._replace(weight=np.abs(flow.weight))) for array, flow in seeds]
+
+
+def _least_squares(flow: Flow, pulls: Floats, weights: Floats, moments: Floats, shape: Shape) -> Flow:
+    """The flow that moves each row of coefficients to its joint optimum, if many values share that row."""
+    if pulls.size < shape[-1] * math.prod(shape):
+        return flow
+    curvature = contracted(weights, moments, (*pulls.shape, shape[-1]), (*shape, shape[-1]))
+    if not np.isfinite(curvature).all():
+        return flow
+    diagonal = curvature.diagonal(0, -2, -1)
+    move = np.matvec(np.linalg.pinv(curvature, hermitian=True), summed_to(pulls, shape))
+    return Flow(summed_to(flow.slope, shape), move * diagonal, diagonal)
+
+
+def _is_singular(correlations: Floats) -> bool:
+    try:
+        np.linalg.cholesky(correlations - np.eye(correlations.shape[-1]) * correlations.shape[-1] / ILL_CONDITIONED)
+    except np.linalg.LinAlgError:
+        return True
+    return False
 
 
 def _second_moments(belief: Marginal) -> Floats:

@@ -2,14 +2,13 @@
 
 The grid lies in log or logit units. It is centred on the mode, scaled by the curvature there, stretched towards the
 tails, and grown until the weights vanish. The trapezoid rule on it converges geometrically; its step is halved until
-every second node gives the same answer.
+every second node gives the same answer. Several modes each get such a grid, and share the weight smoothly.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
-from itertools import product
+from itertools import compress, product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,7 +24,8 @@ from fgdsl.tracing import Flow
 DEPTH = 15.0  # nodes whose log weight is this far below the top are the last
 STRETCH = 3.0  # deviations over which the grid is nearly even
 AGREEMENT = 0.02  # between a grid and its every second node; the finer one errs by about its square
-HALVINGS, MOST_NODES = 3, 5000
+APART = 3.0  # deviations, beyond which a second peak gets a grid of its own
+HALVINGS, MOST_NODES, MOST_PEAKS = 3, 5000, 4
 _SCAN = np.array([-14, -10, -7, -5, -3.5, -2, -1, 0, 1, 2, 3.5, 5, 7, 10, 14])
 
 
@@ -49,15 +49,24 @@ class _Node(NamedTuple):
     sweep: Sweep | None
 
 
-class Integral:
-    """`solve` gives the sweep for a state, or None where the model has no weight."""
+class _Peak(NamedTuple):
+    top: float
+    centre: Floats
+    root: Floats  # of the inverse curvature
 
-    def __init__(
-        self, axes: Sequence[Scalar], solve: Callable[[State], Sweep | None], state: State, tick: Callable[[], None]
-    ) -> None:
-        self.axes, self._solve, self.state, self._tick = axes, solve, state, tick
-        self.flows: dict[int, Flow] = {}
-        self._centre, self._root = self._mode()
+    def squared_distance(self, free: Floats) -> float:
+        return float(np.sum(np.linalg.solve(self.root, free - self.centre) ** 2))
+
+    def log_claim(self, free: Floats) -> float:
+        """The peaks share each place in proportion to their claims, which are smooth."""
+        return self.top - 10 * np.log1p(self.squared_distance(free) / 20)
+
+
+class _Patch:
+    """The nodes round one peak."""
+
+    def __init__(self, axes: Sequence[Scalar], at: Callable[[Floats], _Node], peak: _Peak, peaks: list[_Peak]) -> None:
+        self.axes, self._at, self._peak, self._peaks = axes, at, peak, peaks
         self._step, self._nodes = 0.5 if len(axes) == 1 else 1.0, dict[tuple[float, ...], _Node]()
         for halvings in range(HALVINGS * 3):
             self._grow()
@@ -66,8 +75,55 @@ class Integral:
             if (enough and (self.converged or halvings >= HALVINGS)) or len(self._nodes) * 2 ** len(axes) > MOST_NODES:
                 break
             self._step /= 2
-        self.objective = float(special.logsumexp([node.log_weight for node in self._nodes.values()]))
-        self.objective += len(axes) * np.log(self._step) + np.linalg.slogdet(self._root)[1]
+        cell = len(axes) * np.log(self._step) + np.linalg.slogdet(peak.root)[1]
+        self.nodes = [node._replace(log_weight=node.log_weight + cell) for node in self._nodes.values()]
+
+    def _node(self, place: tuple[float, ...]) -> _Node:
+        scaled = np.array(place) / STRETCH
+        node = self._at(self._peak.centre + self._peak.root @ (STRETCH * np.sinh(scaled)))
+        share = self._peak.log_claim(node.free) - np.logaddexp.reduce([p.log_claim(node.free) for p in self._peaks])
+        return node._replace(log_weight=node.log_weight + share + np.log(np.cosh(scaled)).sum())
+
+    def _grow(self) -> None:
+        """Add the neighbours of every node that counts, for the weight or for a positive scalar's variance."""
+        nodes, size = self._nodes, len(self.axes)
+        moves = [move for move in product((-1, 0, 1), repeat=size) if sum(map(abs, move)) == 1]
+        is_positive = np.array([axis.values == "positive" for axis in self.axes])
+        pending, top = [*nodes] or [(0.0,) * size], max((n.log_weight for n in nodes.values()), default=-np.inf)
+        known = set(pending)
+        for place in pending:
+            if place not in nodes:
+                nodes[place] = self._node(place)
+            node = nodes[place]
+            top, squares = max(top, node.log_weight), 2 * (node.free - self._peak.centre).clip(0) @ is_positive
+            if node.log_weight + squares > top - DEPTH and len(nodes) < MOST_NODES:
+                near = (tuple(p + self._step * m for p, m in zip(place, move, strict=True)) for move in moves)
+                pending += (new := [other for other in near if other not in known])
+                known.update(new)
+
+    def _is_resolved(self) -> bool:
+        """Whether the two halves of a chequerboard agree on the weight and the mean."""
+        places, free = np.array(list(self._nodes)), np.array([node.free for node in self._nodes.values()])
+        weights = special.softmax([node.log_weight for node in self._nodes.values()])
+        signs = (-1.0) ** np.round(places / self._step).sum(axis=1)
+        spread = free - weights @ free
+        standard = spread / np.sqrt(weights @ spread**2 + 1e-300)
+        return bool(max(abs(weights @ signs), *np.abs((weights * signs) @ standard)) < AGREEMENT)
+
+
+class Integral:
+    """`solve` gives the sweep for a state, or None where the model has no weight."""
+
+    def __init__(
+        self, axes: Sequence[Scalar], solve: Callable[[State], Sweep | None], state: State, tick: Callable[[], None]
+    ) -> None:
+        self.axes, self._solve, self.state, self._tick = axes, solve, state, tick
+        self.flows: dict[int, Flow] = {}
+        peaks = self._peaks()
+        patches = [_Patch(axes, self._at, peak, peaks) for peak in peaks]
+        self._nodes = [node for patch in patches for node in patch.nodes]
+        self.converged = all(patch.converged for patch in patches)
+        self.objective = float(special.logsumexp([node.log_weight for node in self._nodes]))
 
     def messages(self, point: points.Real) -> points.Messages:
         return {}
@@ -83,24 +139,46 @@ class Integral:
             sweep.objective + sum(axis.log_slope(s) for axis, s in zip(self.axes, free, strict=True)), free, sweep
         )
 
-    def _mode(self) -> tuple[Floats, Floats]:
-        """The mode, and a root of the inverse curvature there."""
+    def _scan(self) -> list[_Node]:
+        """The local maxima along a line in each direction, the highest first."""
+        best, found = self._at(np.zeros(len(self.axes))), []
+        for unit, axis in zip(np.eye(len(self.axes)), self.axes, strict=True):
+            steps = np.sinh(_SCAN / 1.5) / 4 if axis.values == "real" else _SCAN
+            line = [(self._at(best.free + s * unit) if s else best)._replace(sweep=None) for s in steps]
+            logs = np.array([-np.inf, *(node.log_weight for node in line), -np.inf])
+            highs = [line[n] for n in np.flatnonzero((logs[1:-1] > logs[:-2]) & (logs[1:-1] >= logs[2:]))]
+            found = [node for node in found if node is not best] + highs
+            best = max(highs, key=lambda node: node.log_weight, default=best)
+            found = [best, *(node for node in found if node is not best)] if highs else found
+        return sorted(found, key=lambda node: -node.log_weight)
+
+    def _peaks(self) -> list[_Peak]:
+        """Those that the scan finds, and the mirror images of the highest."""
+        starts, peaks = [node.free for node in self._scan()[:MOST_PEAKS]], list[_Peak]()
+        if not starts:
+            names = " and ".join(axis.name for axis in self.axes)
+            raise InferenceError(f"no value of {names} gives the data any weight")
+        for start in starts:
+            top, centre = self._climb(start)
+            if all(top > peak.top - 2 * DEPTH and peak.squared_distance(centre) > APART**2 for peak in peaks):
+                peaks.append(_Peak(top, centre, self._root(top, centre)))
+            if start is starts[0]:
+                signs = product(*((1, -1) if axis.values == "real" else (1,) for axis in self.axes))
+                images = (centre * sign for sign in signs if peaks[0].squared_distance(centre * sign) > APART**2)
+                starts += [image for image in images if self._at(image).log_weight > top - DEPTH]
+        return [peak for peak in peaks if peak.top > max(other.top for other in peaks) - 2 * DEPTH]
+
+    def _climb(self, start: Floats) -> tuple[float, Floats]:
         from scipy.optimize import minimize
 
-        units = np.eye(len(self.axes))
-        best = self._at(np.zeros(len(units)))
-        for unit, axis in zip(units, self.axes, strict=True):
-            scan = np.sinh(_SCAN / 1.5) / 4 if axis.values == "real" else _SCAN
-            best = max([best, *(self._at(best.free + s * unit) for s in scan if s)], key=lambda node: node.log_weight)
-        if best.sweep is None:
-            raise InferenceError(
-                f"no value of {' and '.join(axis.name for axis in self.axes)} gives the data any weight"
-            )
-        simplex = best.free + np.vstack([0 * units[0], units * (0.5 + 0.1 * np.abs(best.free))])
+        simplex = start + np.vstack([0 * start, np.diag(np.copysign(0.5 + 0.1 * np.abs(start), start))])
         options = {"initial_simplex": simplex, "fatol": 0.02, "xatol": 0.2}
         with np.errstate(invalid="ignore"):
-            found = minimize(lambda free: -self._at(free).log_weight, best.free, method="Nelder-Mead", options=options)
-        centre, top = found.x, -found.fun
+            found = minimize(lambda free: -self._at(free).log_weight, start, method="Nelder-Mead", options=options)
+        return -found.fun, found.x
+
+    def _root(self, top: float, centre: Floats) -> Floats:
+        units = np.eye(len(self.axes))
 
         def fall(offset: Floats) -> float:
             drops = [top - self._at(centre + side * offset).log_weight for side in (1, -1)]
@@ -118,48 +196,11 @@ class Integral:
             bound = 0.995 * np.sqrt(curvature[0, 0] * curvature[1, 1])
             cross = (fall(widths) - fall(widths * [1, -1])) / 4
             curvature[0, 1] = curvature[1, 0] = np.clip(np.nan_to_num(cross), -bound, bound)
-        return centre, widths[:, None] * np.linalg.cholesky(np.linalg.inv(curvature))
-
-    def _grow(self) -> None:
-        """Add the neighbours of every node that counts."""
-        nodes, moves = self._nodes, [m for m in product((-1, 0, 1), repeat=len(self.axes)) if sum(map(abs, m)) == 1]
-        pending, top = (
-            [*nodes] or [(0.0,) * len(self.axes)],
-            max((n.log_weight for n in nodes.values()), default=-np.inf),
-        )
-        for place in pending:
-            if place not in nodes:
-                scaled = np.array(place) / STRETCH
-                node = self._at(self._centre + self._root @ (STRETCH * np.sinh(scaled)))
-                nodes[place] = node._replace(log_weight=node.log_weight + np.log(np.cosh(scaled)).sum())
-                top = max(top, nodes[place].log_weight)
-            node = nodes[place]
-            moments = sum(
-                2 * max(s - c, 0)
-                for a, s, c in zip(self.axes, node.free, self._centre, strict=True)
-                if a.values == "positive"
-            )
-            if node.log_weight + moments > top - DEPTH and len(nodes) < MOST_NODES:
-                near = (tuple(p + self._step * m for p, m in zip(place, move, strict=True)) for move in moves)
-                pending += [other for other in near if other not in nodes and other not in pending]
-
-    def _is_resolved(self) -> bool:
-        """Whether the two halves of a chequerboard agree on the weight and the mean."""
-        places, free = np.array(list(self._nodes)), np.array([node.free for node in self._nodes.values()])
-        weights = special.softmax([node.log_weight for node in self._nodes.values()])
-        signs = (-1.0) ** np.round(places / self._step).sum(axis=1)
-        spread = free - weights @ free
-        standard = spread / np.sqrt(weights @ spread**2 + 1e-300)
-        return bool(max(abs(weights @ signs), *np.abs((weights * signs) @ standard)) < AGREEMENT)
-
-    @cached_property
-    def _weighted(self) -> tuple[Floats, list[_Node]]:
-        weights = special.softmax([node.log_weight for node in self._nodes.values()])
-        nodes = [node for node, weight in zip(self._nodes.values(), weights, strict=True) if weight > 0]
-        return weights[weights > 0], nodes
+        return widths[:, None] * np.linalg.cholesky(np.linalg.inv(curvature))
 
     def posterior(self) -> Posterior:
-        weights, nodes = self._weighted
+        weights = special.softmax([node.log_weight for node in self._nodes])
+        weights, nodes = weights[weights > 0], list(compress(self._nodes, weights > 0))
         mixed = mixing.mixture(weights, [node.sweep.posterior() for node in nodes if node.sweep])
         for number, axis in enumerate(self.axes):
             if isinstance(belief := mixed.get(axis.name), Real):

@@ -22,6 +22,11 @@ _WITHIN = "within"  # somewhere inside a spread, where what divides is a scale
 
 def kinds_of_learned(model: TypedModel, names: Sequence[str]) -> dict[str, str]:
     uses = {use for relation in model.relations for use in _uses(relation.value, "Real")}
+    while True:  # what a variable must be, so must the expression assigned to it
+        assigned = ((r.value, kind) for r in model.relations if r.kind == "=" for name, kind in uses if name == r.name)
+        if not (more := {use for value, kind in assigned for use in _uses(value, kind)} - uses):
+            break
+        uses |= more
     for name in names:
         _require_learnable(model, name)
     return {name: next(kind for kind in KINDS if (name, kind) in uses or kind == "Real") for name in names}
@@ -56,7 +61,7 @@ def _require_learnable(model: TypedModel, name: str) -> None:
 
 
 def _uses(expr: Expr, kind: str) -> Iterator[tuple[str, str]]:
-    if expr.op == "input":
+    if expr.op in ("input", "variable"):
         yield expr.value, kind
     for number, arg in enumerate(expr.args):
         yield from _uses(arg, _passed_on(expr, number, kind))
