@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,11 +22,9 @@ from fgdsl.rules.quadrature_bend import bend_tilt
 from fgdsl.rules.quadrature_integrand import EPSILON, Integrand, filled
 from fgdsl.rules.quadrature_panels import FURTHEST, integrate
 
-Stage = Callable[[Integrand], tuple[Floats, Mask]]
-
-CHUNK = 4096  # rows for the Hermite rule at once; the dearer rules take fewer
-DEAR_CHUNK = 384
-FEW_ROWS = 300  # for which the calls of a cheaper rule cost more than its points save
+POINTS = 56_000  # of a Hermite rule, at once
+CHUNK = 2048  # rows
+FEW_ROWS = 300
 CUT_REACH = 8.0  # deviations; a nearer cut needs panels
 AROUND_CUT = np.array([[-2.0], [-1.0], [1.0], [2.0]]) / 8  # deviations
 HORIZON = np.array([-54.0, 54.0])  # deviations; beyond them the square of no float has any weight
@@ -35,20 +33,26 @@ SCAN, SCAN_CHUNK = np.concatenate([-FAR_OUT, np.linspace(-9, 9, 3072), FAR_OUT])
 LARGEST = float(np.finfo(float).max)
 
 
+class Stage(NamedTuple):
+    rule: Callable[[Integrand], tuple[Floats, Mask]]  # gives the results, and which passed
+    rows: int = 384  # at once
+    least: int = 0  # with fewer rows, the calls cost more than the points of a dearer rule do
+
+
 def tilt(cavity: Moments, log_factor: Callable[..., Any], *parameters: Any, cuts: Floats | None = None) -> Tilted:
     """The cavity times exp(log_factor(u, *parameters))."""
     factor = _integrand(cavity, log_factor, parameters, cuts)
     if cuts is not None:
         factor = _without_gentle_cuts(factor)
-    tilted = _escalate(factor, 4, _TILTS if factor.size > FEW_ROWS else _TILTS[1:])
+    tilted = _escalate(factor, 4, _TILTS)
     return Tilted(tilted[0], tilted[1], tilted[2], tilted[3])
 
 
 def moments(cavity: Moments, conditional: Callable[..., Any], *parameters: Any, cuts: Floats | None = None) -> Moments:
     """The moments of a quantity that has the (mean, variance) conditional(u, *parameters). Overflow gives infinity."""
     quantity = _integrand(cavity, conditional, parameters, cuts)
-    grids: list[Stage] = [partial(_fixed_moments, grid) for grid in smooth.NORMAL_GRIDS]
-    return Moments(*_escalate(quantity, 2, [_first_moments, *grids, _panel_moments]))
+    grids = [Stage(partial(_fixed_moments, grid)) for grid in smooth.NORMAL_GRIDS]
+    return Moments(*_escalate(quantity, 2, [Stage(_first_moments, CHUNK), *grids, Stage(_panel_moments)]))
 
 
 def _integrand(
@@ -82,18 +86,21 @@ def _either_side(cuts: Floats, sd: Floats) -> Floats:
 
 @np.errstate(all="ignore")
 def _escalate(integrand: Integrand, fields: int, stages: list[Stage]) -> Floats:
-    if 0 < integrand.size <= CHUNK:
-        results, done = stages[0](integrand)
+    first, *dearer = [stage for stage in stages if stage.least <= integrand.size]
+    if 0 < integrand.size <= first.rows:
+        results, done = first.rule(integrand)
     else:
         results, done = np.empty((fields, integrand.size)), np.empty(integrand.size, dtype=bool)
-        for chunk, part in integrand.chunks(CHUNK):
-            results[:, chunk], done[chunk] = stages[0](part)
-    for rule in stages[1:]:
+        for chunk, part in integrand.chunks(first.rows):
+            results[:, chunk], done[chunk] = first.rule(part)
+    for rule, count, least in dearer:
         if np.count_nonzero(done) == len(done):
             break
         (pending,) = (~done).nonzero()
-        for start in range(0, len(pending), DEAR_CHUNK):
-            rows = pending[start : start + DEAR_CHUNK]
+        if len(pending) < least:
+            continue
+        for start in range(0, len(pending), count):
+            rows = pending[start : start + count]
             results[:, rows], done[rows] = rule(integrand.take(rows))
     return results
 
@@ -102,8 +109,7 @@ def _hermite_tilt(rule: smooth.Hermite, factor: Integrand) -> tuple[Floats, Mask
     tilted, passed = smooth.hermite_tilt(rule, factor)
     if factor.cuts.size:
         passed &= _clear_of_cuts(factor, tilted[0])
-    (rows,) = factor.certain().nonzero()
-    if len(rows):
+    if not factor.clearly_uncertain() and len(rows := np.flatnonzero(factor.certain())):
         point = factor.take(rows)
         tilted[0, rows] = _defined(point.at(point.mean[None]), point, "the factor")
         rough = rows[~np.isfinite(tilted[1:, rows]).all(axis=0) | (tilted[0, rows] == -np.inf)]
@@ -141,13 +147,15 @@ def _panel_tilt(factor: Integrand) -> tuple[Floats, Mask]:
     return np.array([total.log_mass, total.shift / var, (1 - shrink) / var, shrink]), np.ones(factor.size, dtype=bool)
 
 
-_TILTS: list[Stage] = [
-    partial(_hermite_tilt, smooth.FEW_POINTS),
-    partial(_hermite_tilt, smooth.MANY_POINTS),
-    bend_tilt,
-    _grid_tilt,
-    _weightless_tilt,
-    _panel_tilt,
+_TILTS = [
+    *(
+        Stage(partial(_hermite_tilt, rule), POINTS // len(rule.powers), least)
+        for rule, least in zip(smooth.HERMITES, (FEW_ROWS, FEW_ROWS, 0), strict=True)
+    ),
+    Stage(bend_tilt, CHUNK),
+    Stage(_grid_tilt),
+    Stage(_weightless_tilt),
+    Stage(_panel_tilt),
 ]
 
 

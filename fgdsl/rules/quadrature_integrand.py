@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from fgdsl.arrays import Floats, Integers, Mask
 
 Rows = slice | Integers
 EPSILON = float(np.finfo(float).eps)
+PINPOINT = 1e-8  # a deviation, relative to 1 + |mean|
 
 
 class Integrand(NamedTuple):
@@ -44,6 +46,10 @@ class Integrand(NamedTuple):
         points = scores[:, None] * self.sd
         points += self.mean
         return points
+
+    def clearly_uncertain(self) -> bool:
+        """A quick test that no Gaussian is within `PINPOINT` of a single point."""
+        return self.sd.item(self.sd.argmin()) > PINPOINT * (1 + math.sqrt(self.mean.dot(self.mean)))
 
     def certain(self) -> Mask:
         """The rows whose Gaussian is a single point in floating point."""

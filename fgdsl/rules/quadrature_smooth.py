@@ -11,7 +11,7 @@ import numpy as np
 from numpy.polynomial import hermite_e, polynomial
 
 from fgdsl.arrays import Floats, Mask
-from fgdsl.rules.quadrature_integrand import EPSILON, Integrand, filled
+from fgdsl.rules.quadrature_integrand import EPSILON, PINPOINT, Integrand, filled
 from fgdsl.rules.threshold import LOG_ROOT_TWO_PI
 
 
@@ -85,10 +85,9 @@ def _under_normal(rule: Rule) -> Rule:
     return Rule(rule.nodes, rule.weights * density, rule.checks * density)
 
 
-POINTS = 15_000  # evaluated at once, so that the function's intermediate arrays stay in the cache
 ORDER = 11
 HERMITE = _hermite_rule()
-FEW_POINTS, MANY_POINTS = Hermite.of(HERMITE), Hermite.of(_fine_hermite_rule(41))
+HERMITES = [Hermite.of(rule) for rule in (HERMITE, _fine_hermite_rule(21), _fine_hermite_rule(41))]
 
 REACH = 8.0
 GRID, FINE_GRID = Grid.of(grid_rule(REACH, 65)), Grid.of(grid_rule(REACH, 193))
@@ -107,8 +106,10 @@ RESCALINGS = 16  # of the stencil, for one row
 def hermite_tilt(rule: Hermite, factor: Integrand) -> tuple[Floats, Mask]:
     """For a factor that is smooth on the cavity's scale."""
     mean, sd = factor.mean, factor.sd
-    parts = [_hermite_sums(rule, part) for _, part in factor.chunks(POINTS // len(rule.powers))]
-    level, sums = parts[0] if len(parts) == 1 else map(np.hstack, zip(*parts, strict=True))
+    values = factor.at(rule.powers.dot(np.array([mean, sd])))
+    level = values[rule.centre]
+    relative = values - level
+    sums = rule.sums.dot(np.expm1(relative, out=relative))
     excess = sums[0]
     sums = sums[1:] / (1.0 + excess)
     shift, sizes = sums[0], np.abs(sums)
@@ -117,21 +118,14 @@ def hermite_tilt(rule: Hermite, factor: Integrand) -> tuple[Floats, Mask]:
     tilted = np.array([level + np.log1p(excess), slope, narrowing / (sd * sd), 1.0 - narrowing])
     passed = misfit <= np.minimum(1.0, 100.0 * (sizes[0] + bend))
 
-    distance = np.abs(mean)
-    faint = (square + bend < 1e-6 * (np.abs(level) + distance * np.abs(slope))) | (sd < 1e-8 * (1.0 + distance))
+    faint = square + bend < 1e-6 * (np.abs(level) + np.abs(mean * slope))
+    if not factor.clearly_uncertain():
+        faint |= sd < PINPOINT * (1.0 + np.abs(mean))
     if np.count_nonzero(faint) and len(rows := np.flatnonzero(faint & (misfit <= 1))):
         derivatives, found = _stencil_derivatives(factor.take(rows))
         tilted[1:, rows[found]] = derivatives[:, found]
         passed[rows[found]] = True
     return tilted, passed
-
-
-def _hermite_sums(rule: Hermite, factor: Integrand) -> tuple[Floats, Floats]:
-    """The log factor at the mean, and the rule's sums of how far the factor exceeds its value there, relatively."""
-    values = factor.at(rule.powers.dot(np.array([factor.mean, factor.sd])))
-    level = values[rule.centre].copy()
-    relative = values - level
-    return level, rule.sums.dot(np.expm1(relative, out=relative))
 
 
 def _stencil_derivatives(factor: Integrand) -> tuple[Floats, Mask]:

@@ -23,31 +23,31 @@ def forward(cavity: Moments) -> Floats:
     return log_ndtr(np.stack([-score, score]))
 
 
+@np.errstate(all="ignore")
 def tilt(cavity: Moments, log_weights: Floats) -> Tilted:
     """`log_weights` (2, n) weighs u ≤ 0 and u > 0.
 
     Over the larger weight, the factor is a floor plus a step of height 1 − floor, so Z = floor + (1 − floor)·Φ(score).
     """
     mean, var = cavity
-    below, above = log_weights
-    with np.errstate(all="ignore"):
-        log_odds = above - below
-        scale = np.copysign(np.reciprocal(np.sqrt(var)), log_odds)
-        score = mean * scale
-        mass = ndtr(score)
-        ratio = np.exp(-0.5 * score * score - LOG_ROOT_TWO_PI)
-        if np.count_nonzero(np.isinf(log_odds)) < log_odds.size:
-            floor = np.exp(-np.abs(log_odds))
-            height = 1 - floor
-            mass = floor + height * mass
-            ratio = ratio * height
-        ratio /= mass
-        narrowing = ratio * (ratio + score)
-        tilted = Tilted(np.log(mass) + np.maximum(below, above), ratio * scale, narrowing / var, 1.0 - narrowing)
-        if not np.count_nonzero(faint := mass < SMALL_MASS) and math.isfinite(np.vdot(narrowing, narrowing)):
-            return tilted
-        hard = faint | ~np.isfinite(narrowing)
-        mended = _hard_rows(*(np.broadcast_to(column, hard.shape)[hard] for column in (mean, var, below, above)))
+    below, above = log_weights[0], log_weights[1]
+    log_odds = above - below
+    scale = np.copysign(np.reciprocal(np.sqrt(var)), log_odds)
+    score = mean * scale
+    mass = ndtr(score)
+    ratio = np.exp(-0.5 * score * score - LOG_ROOT_TWO_PI)
+    if np.count_nonzero(np.isinf(log_odds)) < log_odds.size:
+        floor = np.exp(-np.abs(log_odds))
+        height = 1 - floor
+        mass = floor + height * mass
+        ratio = ratio * height
+    ratio /= mass
+    narrowing = ratio * (ratio + score)
+    tilted = Tilted(np.log(mass) + np.maximum(below, above), ratio * scale, narrowing / var, 1.0 - narrowing)
+    if not mass.size or (mass.item(mass.argmin()) >= SMALL_MASS and math.isfinite(np.vdot(narrowing, narrowing))):
+        return tilted
+    hard = (mass < SMALL_MASS) | ~np.isfinite(narrowing)
+    mended = _hard_rows(*(np.broadcast_to(column, hard.shape)[hard] for column in (mean, var, below, above)))
     tilted = Tilted(*map(np.asarray, tilted))
     for column, rows in zip(tilted, mended, strict=True):
         column[hard] = rows

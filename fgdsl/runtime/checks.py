@@ -42,7 +42,8 @@ def require(check: str, value: Any, name: str) -> Any:
         return value
     if check in _RANGES:
         test, expected = _RANGES[check]
-        refuse(np.logical_not(test(value)), value, name, expected)
+        if (good := test(value)) is not np.True_:
+            refuse(np.logical_not(good), value, name, expected)
         return value
     return _ARRAYS[check](value, name)
 

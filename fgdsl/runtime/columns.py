@@ -17,7 +17,7 @@ from fgdsl.errors import DataError
 Labels = list[Any]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Column:
     """One named value of the data."""
 
@@ -35,7 +35,7 @@ class Column:
 
     @property
     def labelled(self) -> bool:
-        return self.values.dtype == object
+        return self.values.dtype.kind == "O"
 
     @cached_property
     def missing(self) -> Mask:
@@ -89,6 +89,8 @@ class Data:
 def _column(value: Any) -> Column:
     if type(value) is np.ndarray and value.dtype.kind in "biuf":
         return Column(value)
+    if type(value) is float:
+        return Column(np.array(value))
     if isinstance(value, Mapping):
         inner = list(value.values())
         if inner and all(isinstance(row, Mapping) for row in inner):

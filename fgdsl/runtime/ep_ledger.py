@@ -78,7 +78,8 @@ class Ledger:
         for port, where in stretch.items():
             first = self.spans[port].start
             rows[port] = slice((where.start - first) * self.stride, (where.stop - first) * self.stride, self.stride)
-            cavities[port] = Moments(self.cavity.mean[where], self.cavity.var[where])
+            whole = where.stop - where.start == self.size
+            cavities[port] = self.cavity if whole else Moments(self.cavity.mean[where], self.cavity.var[where])
         return Block(rows, cavities)
 
     def adopt(self, sample: Ledger) -> None:

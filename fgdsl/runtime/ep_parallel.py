@@ -11,7 +11,7 @@ import numpy as np
 from fgdsl.arrays import Floats
 from fgdsl.errors import InferenceError
 from fgdsl.regions.gaussian.belief import Belief, Improper
-from fgdsl.regions.gaussian.dense import DenseBelief, DenseSolver
+from fgdsl.regions.gaussian.dense import DenseSolver
 from fgdsl.regions.gaussian.plan import Plan
 from fgdsl.rules.messages import Moments, Site
 from fgdsl.runtime.ep_ledger import Block, Ledger
@@ -20,6 +20,7 @@ from fgdsl.runtime.ep_steps import Fallback, Mixer, remaining_error
 
 ROWS = 16384  # handed to the rules at a time
 SHORT_STEP = 1.0  # deviations; over such steps the iteration is nearly linear
+BRISK = 0.15  # a step over the one before
 OVERSHOOT = 1.0  # the loss of log evidence for which a step that turns back is taken back
 RETREATS = 4
 CONFLICT = 4.0  # a site is at odds with its cavity if it is this much more precise, and this many deviations away
@@ -65,8 +66,9 @@ class Sweeper:
         self.plan, self.ledger, self.options = plan, ledger, ledger.options
         parts = max(1, -(-ledger.size // ROWS)) if blocks else 1
         self._stretches = [ledger.stretch(part, parts) for part in range(parts)]
+        self._shortcut = plan.solver.shortcut() if plan.ports and isinstance(plan.solver, DenseSolver) else None
         self._mixer = Mixer()
-        self._narrowest = math.inf
+        self._has_flat, self._narrowest = plan.has_flat, math.inf
 
     def sweep(self) -> Generator[Block, None, Belief]:
         ledger, fallback = self.ledger, Fallback[_State](self.ledger.negative_share)
@@ -104,7 +106,11 @@ class Sweeper:
         A bounded likelihood is slow to bring a belief back from the width of its prior, and dear to integrate there.
         """
         plan, ledger = self.plan, self.ledger
-        if not isinstance(plan.solver, DenseSolver) or ledger.size <= TALL * plan.form.size or ledger.sites.any():
+        if (
+            not isinstance(plan.solver, DenseSolver)
+            or ledger.size <= TALL * plan.form.size
+            or np.count_nonzero(ledger.sites)
+        ):
             return None
         if self.options.damping is not None or self.options.max_iterations < 3 * TRIAL:
             return None
@@ -112,9 +118,10 @@ class Sweeper:
         state = self._state(np.array([np.full(ledger.size, LINK_PRECISION), LINK_PRECISION * centre]))
         if state is None:
             return None
-        precision, weighted_mean = yield from self._proposed(state)
+        target = yield from self._proposed(state)
+        precision, weighted_mean = target[0], target[1]
         peak = (weighted_mean - precision * centre) / np.maximum(precision, 1e-100)
-        if max(np.abs(peak).sum(), precision.sum()) > LINK_REACH * ledger.size:
+        if max(np.add.reduce(abs(peak)), np.add.reduce(precision)) > LINK_REACH * ledger.size:
             return None
         peak = np.minimum(np.maximum(peak, -LINK_REACH), LINK_REACH)  # a large count would overshoot
         return self._state(np.array([precision, precision * (centre + peak)]))
@@ -140,15 +147,14 @@ class Sweeper:
         raise Improper
 
     def _state(self, sites: Floats) -> _State | None:
-        ports = self.plan.ports
+        ports, site = self.plan.ports, Site(sites[0], sites[1])
+        if self._shortcut and (found := self._shortcut(site)) and is_finite(found[1]):
+            return _State(sites, *found, deviation(found[2]))
         try:
             belief = self.plan.given(self.ledger.split(sites))
-            if isinstance(belief, DenseBelief) and len(ports) == 1 and (found := belief.divided(ports[0])):
-                return _State(sites, belief, *found, deviation(found[1])) if is_finite(found[0]) else None
             cavities = [belief.cavity(port) for port in ports] or [Moments(*sites)]
         except Improper:
             return None
-        site = Site(sites[0], sites[1])
         cavity = usable(cavities[0] if len(cavities) == 1 else Moments(*np.concatenate(cavities, axis=1)), site)
         if cavity is None or smallest(site.precision * cavity.var) <= -1:
             return None
@@ -187,7 +193,9 @@ class Sweeper:
             if mixed is not None and self.ledger.negative_share == 0:
                 mixed = np.where(mixed[0] > 0, mixed, target)
             # A step against the residual would head for an unstable fixed point, or the ghost of one.
-            if mixed is not None and state.effect(mixed).dot(residual) > 0 and (bold := self._state(mixed)):
+            # Steps that shrink briskly show that none is near.
+            brisk = len(steps) > 1 and steps[-1] < BRISK * min(steps[-2], 1.0)
+            if mixed is not None and (brisk or state.effect(mixed).dot(residual) > 0) and (bold := self._state(mixed)):
                 return bold, False
             share = self._mixer.share
         for retreats in range(RETREATS):
@@ -221,7 +229,7 @@ class Sweeper:
 
     def _check_bounded(self, state: _State) -> None:
         """Raises `Improper` where the sites let a flat unknown spread without end."""
-        if self.plan.has_flat:
+        if self._has_flat:
             width = largest(state.marginal.var)
             self._narrowest = min(self._narrowest, width)
             if width > RUNAWAY * self._narrowest:

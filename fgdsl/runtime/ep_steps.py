@@ -19,6 +19,7 @@ LEAST_SHARE, NEARLY_WHOLE = 1 / 64, 0.9
 DEPTH = 5  # past steps that an extrapolation combines
 SHALLOW_DEPTH, LONG_PLATE = 3, 1 << 18  # to spare memory
 RIDGE = 1e-10
+_RIDGES = [1 + RIDGE * np.eye(count) for count in range(DEPTH + 1)]
 
 PATIENCE = 15  # sweeps without progress
 HINDRANCES = 4  # steps in a row cut short by an improper belief
@@ -61,9 +62,9 @@ class Mixer:
         target = self._damped(sites, target)
         np.subtract(target.ravel(), self._damped(last[0], last[1]).ravel(), out=self._history[0, slot])
         np.subtract(residual, last[2], out=self._history[1, slot])
-        targets, residuals = self._history[:, : self._count]
+        targets, residuals = self._history[0, : self._count], self._history[1, : self._count]
         products = residuals.dot(residuals.T)
-        products.ravel()[:: len(products) + 1] *= 1 + RIDGE
+        products *= _RIDGES[len(products)]
         _, weights, failed = lapack.dposv(products, residuals.dot(residual))
         if failed:
             self._count = 0

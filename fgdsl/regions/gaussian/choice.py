@@ -36,11 +36,10 @@ def choose(form: Form, factorize: Collection[str], filtering: bool, backend: str
         return _module("factorised").prepare(form, asked), "as asked"
     if backend:
         return _insisting(backend, form, f"cannot be solved by the {backend} back end"), "as asked"
-    reading, dense_cost = _reading_cost(form), dense.cost(form)
-    if dense_cost <= reading:
-        return dense.DenseSolver(
-            form, dense_cost
-        ), "as it is small" if dense_cost <= OVERHEAD else "as its data is dense"
+    if (dense_cost := dense.cost(form)) <= OVERHEAD:
+        return dense.DenseSolver(form, dense_cost), "as it is small"
+    if dense_cost <= (reading := _reading_cost(form)):
+        return dense.DenseSolver(form, dense_cost), "as its data is dense"
     affordable = max(AFFORDABLE / (SWEEPS if form.ports else 1), AFFORDABLE_READINGS * reading)
     best: PricedSolver | None = dense.DenseSolver(form, dense_cost) if dense_cost <= affordable else None
     if any(variable.time_axis is not None for variable in form.variables):

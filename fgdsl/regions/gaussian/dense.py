@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cached_property
 
@@ -14,7 +14,7 @@ from fgdsl.arrays import MEMORY_LIMIT, Floats, Integers
 from fgdsl.errors import element
 from fgdsl.regions.gaussian import dense_prior
 from fgdsl.regions.gaussian.belief import Improper, Sites
-from fgdsl.regions.gaussian.dense_joint import Joint, Product, multiply
+from fgdsl.regions.gaussian.dense_joint import SMALL_RANK, Joint, Product, Thin, multiply
 from fgdsl.regions.gaussian.dense_rows import BLOCK_ROWS, Block, Design, cost_of
 from fgdsl.regions.gaussian.factors import Form, Port, Query
 from fgdsl.regions.gaussian.independent import log_peak, precision_of, residuals
@@ -51,17 +51,37 @@ class DenseSolver:
         self.designs = {port: Design(port.projection, form, swept=True) for port in form.ports}
 
     def solve(self, sites: Sites) -> DenseBelief:
-        sited = self.sited(sites)
-        return DenseBelief(
-            self, multiply(self.base[0], lambda: _pieces(sited)).joint if sited else self._alone(), sites
-        )
+        belief = DenseBelief(self, sites)
+        belief.joint = belief.product().joint if sites or self.base[1] else self._alone()
+        return belief
+
+    def shortcut(self) -> Callable[[Site], tuple[DenseBelief, Moments, Moments] | None] | None:
+        """For a form with one small port: from its sites to the belief, the cavities and the marginals.
+
+        The function gives None unless all is plainly proper and accurate. Its belief forms the joint when asked.
+        """
+        joint, pending = self.base
+        if pending or len(self.designs) != 1 or not 0 < joint.rank < SMALL_RANK:
+            return None
+        ((port, design),) = self.designs.items()
+        if design.whole is None or design.scattered:
+            return None
+        thin = Thin(joint, design.whole)
+
+        def solve(site: Site) -> tuple[DenseBelief, Moments, Moments] | None:
+            if (marginal := thin.marginals(site)) is None:
+                return None
+            cavity, doubtful = _divided(marginal, site)
+            return (DenseBelief(self, {port: site}), cavity, marginal) if doubtful is None else None
+
+        return solve
 
     @property
     def suits_blocks(self) -> bool:
         """Whether there are many rows, and revising the belief costs less than a block of them."""
         rows = sum(design.size for design in self.designs.values())
         flops = sum(design.cost for design in self.designs.values())
-        return rows >= BLOCK_ROWS // 2 and flops * min(1, 2 * BLOCK_ROWS / rows) >= 16.0 * self.form.size**3
+        return rows >= BLOCK_ROWS // 4 and flops * min(1, 2 * BLOCK_ROWS / rows) >= 16.0 * self.form.size**3
 
     def sampled(self, ports: Iterable[Port], stride: int) -> DenseSolver:
         """The solver for one row in `stride` of these ports."""
@@ -153,8 +173,12 @@ def _selection(linear: Linear, form: Form) -> Integers | None:
 
 
 class DenseBelief:
-    def __init__(self, solver: DenseSolver, joint: Joint, sites: Sites) -> None:
-        self.solver, self.joint, self.sites = solver, joint, sites
+    def __init__(self, solver: DenseSolver, sites: Sites) -> None:
+        self.solver, self.sites = solver, sites
+
+    @cached_property
+    def joint(self) -> Joint:
+        return self.product().joint
 
     @property
     def log_normaliser(self) -> float:
@@ -177,12 +201,6 @@ class DenseBelief:
             cavity.mean[rows], cavity.var[rows] = self._left_out(port, rows)
         return cavity
 
-    def divided(self, port: Port) -> tuple[Moments, Moments] | None:
-        """The cavities with their marginals, if division alone leaves them all accurate and proper."""
-        marginal = self._moments(self.solver.designs[port])
-        cavity, doubtful = _divided(marginal, self.sites[port])
-        return (cavity, marginal) if doubtful is None else None
-
     def _moments(self, design: Design) -> Moments:
         if design.whole:
             return self.joint.moments(design.whole)
@@ -201,14 +219,13 @@ class DenseBelief:
             cov[rows] = (vectors @ vectors.swapaxes(1, 2)).reshape(-1, width)
         return cov.reshape(*design.shape, width)
 
-    @cached_property
-    def _product(self) -> Product:
+    def product(self) -> Product:
         sited = self.solver.sited(self.sites)
         return multiply(self.solver.base[0], lambda: _pieces(sited))
 
     def _left_out(self, port: Port, own: Integers) -> Moments:
         """Cavities from sums that leave the row's own site out: all other curvature and slope, along its direction."""
-        (joint, shift, change), flat = self._product, self.solver.base[0].flat
+        (joint, shift, change), flat = self.product(), self.solver.base[0].flat
         block = self.solver.designs[port].block(own)
         directions = block.loadings(joint.root).T
         var = np.einsum("rk,rk->r", directions, directions)
@@ -264,4 +281,6 @@ class Running:
         return farthest
 
     def belief(self, sites: Sites) -> DenseBelief:
-        return DenseBelief(self.solver, self.joint, sites)
+        belief = DenseBelief(self.solver, sites)
+        belief.joint = self.joint
+        return belief

@@ -16,7 +16,7 @@ from scipy.linalg import blas, lapack
 
 from fgdsl.arrays import Floats
 from fgdsl.regions.gaussian.belief import Improper
-from fgdsl.regions.gaussian.dense_rows import Block, column_squares
+from fgdsl.regions.gaussian.dense_rows import Block, column_squares, gram
 from fgdsl.regions.gaussian.threads import in_pairs
 from fgdsl.rules.messages import Moments, Site
 
@@ -28,6 +28,7 @@ TRUSTED_IF_SCATTERED = 1e8  # where the careful way is far slower
 SINGULAR_INFLATION = 1e26  # a flat direction so loosely held is held by rounding alone
 PRECONDITIONING_SHIFT = 1e-11  # above the rounding of a Gram matrix; it picks a basis and never reaches the answer
 ATTEMPTS = 6
+SMALL_RANK = 32  # below it calls cost more than their arithmetic
 LONG_STEP = 1e5  # squared deviations; after a longer step the mean is refined
 
 
@@ -98,6 +99,28 @@ def multiply(joint: Joint, pieces: Pieces) -> Product:
     return Product(Joint(mean, root, float(joint.log_scale + log_weight + log_volume)), shift, change)
 
 
+class Thin:
+    """One block of rows over few unknowns. It gives their marginals without forming the joint, in half the calls."""
+
+    def __init__(self, joint: Joint, block: Block) -> None:
+        self._centres, self._loadings = block.at(joint.mean), block.loadings(joint.root)
+        self._unit = np.zeros((joint.rank, joint.rank))
+        self._unit.flat[joint.flat * (joint.rank + 1) :: joint.rank + 1] = 1.0
+
+    def marginals(self, site: Site) -> Moments | None:
+        """Under these sites, or None where the product needs the care of `multiply`."""
+        centres, loadings = self._centres, self._loadings
+        precision = gram(loadings, site.precision) + self._unit
+        if (change := _inverse_root(precision)) is None:
+            return None
+        loadings = change.dot(loadings)
+        step = loadings.dot(site.weighted_mean - site.precision * centres)
+        total_inflation = sum((change * change).dot(precision.diagonal()).tolist())
+        if not (total_inflation < TRUSTED_INFLATION and step.dot(step) <= LONG_STEP):
+            return None
+        return Moments(centres + step.dot(loadings), column_squares(loadings))
+
+
 def _expanded(block: Block, site: Site, x: Floats) -> tuple[float, Floats]:
     """The sites' log weight at x, and their slopes there."""
     centre = block.at(x)
@@ -148,7 +171,7 @@ def _inverse_root(precision: Floats) -> Floats | None:
 
 def _times(triangle: Floats, root: Floats) -> Floats:
     """root @ triangle.T"""
-    return root.dot(triangle.T) if len(triangle) < 32 else blas.dtrmm(1.0, triangle, root.T, lower=True).T
+    return root.dot(triangle.T) if len(triangle) < SMALL_RANK else blas.dtrmm(1.0, triangle, root.T, lower=True).T
 
 
 def _magnitude(equations: _Equations) -> Floats:

@@ -38,6 +38,7 @@ class Block:
     positions: Integers
     offset: Floats | None
     scattered: bool  # whether to work through the unknowns' own covariance, entry by entry
+    complete: bool  # whether the columns are all the unknowns, in order
     _at: tuple[Floats, Floats] | None = None  # the first argument, which is the one that recurs, and its result
     _loadings: tuple[Floats, Floats] | None = None
 
@@ -47,7 +48,7 @@ class Block:
     def at(self, x: Floats) -> Floats:
         if self._at and self._at[0] is x:
             return self._at[1]
-        total = x[self.columns].dot(self.shared)
+        total = (x if self.complete else x[self.columns]).dot(self.shared)
         if self.offset is not None:
             total += self.offset
         if len(self.values):
@@ -89,7 +90,7 @@ class Block:
 
     def _projected(self, root: Floats) -> Floats:
         if not len(self.values):
-            return root.take(self.columns, 0).T.dot(self.shared)
+            return (root if self.complete else root.take(self.columns, 0)).T.dot(self.shared)
         if len(self.values) > 1 and len(self.values) * GATHER_FLOPS > 2 * len(root):
             return root.T @ self.matrix(len(root)).T
         total = root[self.positions[0]]
@@ -166,6 +167,7 @@ class Design:
             else:
                 self._gathered.append((coefficients, positions, form.starts[variable]))
         self._columns = columns[0] if len(columns) == 1 else np.concatenate([np.empty(0, np.intp), *columns])
+        self._complete = len(self._columns) == form.size and self._columns.tolist() == list(range(form.size))
         self.cost, self.scattered = cost_of(linear, form.size, stride)
         self._kind: Callable[..., Block] = Block
         if swept and linear.size >= LONG_PLATE and form.size <= THIN and not (self._gathered or self.scattered):
@@ -214,6 +216,7 @@ class Design:
             side_by_side([pick(positions) + start for _, positions, start in self._gathered]),
             None if self._offset is None else pick(self._offset)[0],
             self.scattered,
+            self._complete,
         )
 
 

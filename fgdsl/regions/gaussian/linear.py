@@ -107,7 +107,7 @@ def variable(name: str, shape: Shape, *, flat: bool = False, time_axis: int | No
 def whole(unknown: Variable) -> Linear:
     shape, ones = unknown.shape, (1,) * len(unknown.shape)
     positions = np.arange(unknown.size).reshape((*shape, 1))
-    return Linear(shape, (Term(unknown, np.ones((*ones, 1)), positions),), np.zeros(ones))
+    return Linear(shape, (Term(unknown, np.array(1.0, ndmin=len(shape) + 1), positions),), np.zeros(ones))
 
 
 def as_linear(value: Linear | Array | float) -> Linear:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any, TypeVar
 
@@ -19,7 +19,20 @@ WIDE = 2000  # unknowns, from which on BLAS gains by its own threads
 def blas_threads(flops: float, dense_size: int) -> AbstractContextManager[Any]:
     if flops < NEVER_THREADED or dense_size >= WIDE:
         return nullcontext()
-    return _controller().limit(limits=1, user_api="blas")
+    return _one_blas_thread()
+
+
+@contextmanager
+def _one_blas_thread() -> Iterator[None]:
+    """What threadpoolctl's `limit` does, without the report that takes it longer than a small solve."""
+    before = [(library, library.num_threads) for library in _libraries()]
+    try:
+        for library, _ in before:
+            library.set_num_threads(1)
+        yield
+    finally:
+        for library, count in before:
+            library.set_num_threads(count)
 
 
 def in_pairs(job: Callable[[T], U], items: Iterable[T], is_heavy: Callable[[T], bool]) -> Iterator[U]:
@@ -41,7 +54,7 @@ def _worker(process: int) -> ThreadPoolExecutor:
 
 
 @cache
-def _controller() -> Any:
+def _libraries() -> Any:
     from threadpoolctl import ThreadpoolController
 
-    return ThreadpoolController()
+    return ThreadpoolController().select(user_api="blas").lib_controllers
