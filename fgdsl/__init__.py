@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from fgdsl.errors import ConvergenceWarning, DataError, Error, InferenceError, ModelError, OptionError
 
 if TYPE_CHECKING:
+    from fgdsl.display.frames import compare
     from fgdsl.files.alist import read_alist
     from fgdsl.message_types import Grid, Mixture, Particles, Point
     from fgdsl.model import Model, load, parse
@@ -35,6 +36,7 @@ __all__ = [
     "Point",
     "Posterior",
     "Program",
+    "compare",
     "load",
     "node",
     "parse",
@@ -52,6 +54,7 @@ _HOMES = {
     "Model": "model",
     "Posterior": "runtime.results",
     "Program": "program",
+    "compare": "display.frames",
     "load": "model",
     "parse": "model",
     "read_alist": "files.alist",

@@ -5,18 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from fgdsl.compiler.driver import compile_model
 from fgdsl.compiler.semantics.coverage import check_definitions
 from fgdsl.compiler.semantics.names import Names, resolve
 from fgdsl.compiler.semantics.request import Request
 from fgdsl.compiler.semantics.signature import Signature, signature_of
 from fgdsl.compiler.syntax import networks, parser
 from fgdsl.compiler.syntax.tree import Statement
+from fgdsl.draws import simulate
 from fgdsl.errors import ModelError, OptionError
 from fgdsl.files import bif, uai
 from fgdsl.files.networks import Network
@@ -99,6 +100,28 @@ class Model:
         program.interface.ignored(data)
         return program
 
+    def simulate(
+        self, data: Any = None, *, query: Selection = None, rng: Any = 0, draws: int | None = None
+    ) -> dict[str, Any]:
+        """One draw of each variable from the model, or so many along a first axis. What the data gives stays."""
+        data, settings = Data.of(data), Options().but({"rng": rng})
+        names, wanted = self._names_for(data), None if query is None else _names(query)
+        with _within_limits():
+            found = simulate(names, data, wanted, 1 if draws is None else draws, np.random.default_rng(settings.rng))
+        return found if draws is not None else {name: values[0] for name, values in found.items()}
+
+    def draw(self, path: PathLike | None = None, style: str = "forney", data: Any = None) -> Any:
+        """A picture of the graph. With data, it shows what is observed and the order of the messages."""
+        if data is not None:
+            return self.compile(data).draw(path, style)
+        return import_module("fgdsl.display.drawing").draw(self._names, path, style)
+
+    def _repr_html_(self) -> str:
+        return import_module("fgdsl.display.notebook").model_html(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._names.statements,)
+
     def _run(self, task: str, data: Any, options: dict[str, Any]) -> Any:
         data = Data.of(data)
         if options.get("learn") and (task != "infer" or options.get("method") == "gibbs"):
@@ -108,6 +131,7 @@ class Model:
             result.converged &= fitted.converged
             return result
         shaping = {name: options.pop(name) for name in _SHAPING if name in options}
+        Options().but(options)
         return self.compile(data, task=task, **shaping).run(data, **options)
 
     def _names_for(self, data: Data) -> Names:
@@ -116,7 +140,7 @@ class Model:
     @staticmethod
     def _compile(names: Names, signature: Signature, request: Request, options: tuple[tuple[str, Any], ...]) -> Program:
         with _within_limits():
-            return Program(compile_model(names, signature, request, dict(options)))
+            return Program(names, signature, request, dict(options))
 
     def __repr__(self) -> str:
         return "\n".join(statement.text for statement in self._names.statements)
@@ -130,6 +154,9 @@ class NetworkModel(Model):
         self._network = network
         self._over_rows: Names | None = None
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._network,)
+
     def _names_for(self, data: Data) -> Names:
         columns = [data[name] for name in data.names if name in self._network.states and data[name].rank]
         if not columns:
@@ -141,6 +168,8 @@ class NetworkModel(Model):
 
 def parse(text: str, file: str = "<model>") -> Model:
     """A model from its text. `file` names it in errors."""
+    if not isinstance(text, str):
+        raise ModelError(f"parse takes a model's text, not a {type(text).__name__}", hint="To open a file, use load.")
     with _within_limits():
         return Model(parser.parse(text, file))
 

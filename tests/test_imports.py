@@ -24,6 +24,7 @@ LAYERS = [
     "compiler.schedule",
     "compiler.sequential",
     "compiler",
+    "draws",
     "program",
     "model",
     "cli",

@@ -28,6 +28,7 @@ from fgdsl.regions.gaussian.draws import AtPoint
 from fgdsl.regions.gaussian.mode import log_weight_at
 from fgdsl.regions.gaussian.plan import Plan
 from fgdsl.rules import predict
+from fgdsl.rules.distributions import Categorical
 from fgdsl.runtime.options import Options
 from fgdsl.runtime.results import Discrete, Posterior
 from fgdsl.tracing import MEAN, Source, Traced, backward, directly, plain
@@ -100,7 +101,7 @@ def _posterior(
         if isinstance(like, Discrete):
             met = list(states[name])
             like.states = like.states if len(met) == len(like.states) else sorted(met)
-            own = np.array([like.states.index(state) for state in met], np.int32)[own]
+            own = np.array([like.states.index(state) for state in met], np.intp)[own]
             posterior.draws[name] = like.named(own)
         posterior.answers[name] = summaries.summary(own, like)
     r_hat = max((np.max(belief.r_hat, initial=1) for belief in posterior.values()), default=1)
@@ -255,4 +256,4 @@ class Chain:
         return pinned(plan, self.options, variables, [drawn[each.variable.name][0] for each in variables])
 
     def choose(self, probabilities: Floats) -> Floats:
-        return np.eye(probabilities.shape[-1])[predict.draw_states(probabilities, self.rng)]
+        return np.eye(probabilities.shape[-1])[Categorical(probabilities).draw(self.rng, probabilities.shape[:-1])]

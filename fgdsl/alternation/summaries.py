@@ -6,28 +6,15 @@ import numpy as np
 from scipy import fft
 
 from fgdsl.arrays import Array, Floats
-from fgdsl.rules.predict import Estimate
+from fgdsl.runtime.forward import Drawn
 from fgdsl.runtime.results import Discrete, Real
+from fgdsl.runtime.sampling import belief_from
 
 
 def summary(draws: Array, like: Real | Discrete) -> Real | Discrete:
     """`draws` is (chains, draws, ...): values, or state numbers."""
     pooled = draws.reshape(draws.shape[0] * draws.shape[1], *draws.shape[2:])
-    belief: Real | Discrete
-    if isinstance(like, Discrete):
-        probs = np.stack([(pooled == code).mean(axis=0) for code in range(len(like.states))], axis=-1)
-        belief = Discrete(probs, like.states, like.along)
-    else:
-        mean = pooled[0] + (pooled - pooled[0]).mean(axis=0)
-
-        def cov() -> Floats:
-            return np.einsum("n...i,n...j->...ij", pooled - mean, pooled - mean) / len(pooled)
-
-        var = np.mean((pooled - mean) ** 2, axis=0)
-        estimate = Estimate(
-            mean, var, cov, lambda rng: rng.choice(pooled), lambda share: np.quantile(pooled, share, axis=0)
-        )
-        belief = Real(estimate, like.along, like.vector)
+    belief = belief_from(Drawn(pooled, getattr(like, "states", None), like.along, getattr(like, "vector", False)))
     belief.r_hat, belief.ess = diagnostics(draws)
     return belief
 

@@ -17,7 +17,7 @@ from fgdsl.compiler.schedule.context import Context, Request
 from fgdsl.compiler.schedule.guards import guard_definitions
 from fgdsl.compiler.schedule.scheduler import schedule
 from fgdsl.compiler.schedule.steps import Schedule
-from fgdsl.compiler.semantics.coverage import check_definitions, is_trimmed
+from fgdsl.compiler.semantics.coverage import check_definitions, trimmed_variables
 from fgdsl.compiler.semantics.learned import kinds_of_learned
 from fgdsl.compiler.semantics.model import TypedModel
 from fgdsl.compiler.semantics.names import Names
@@ -51,7 +51,7 @@ def compile_model(names: Names, signature: Signature, request: Request, options:
     def compiled(unknowns: Unknowns, nodes: Sequence[Node], write: Writer) -> Compiled:
         graph = build_graph(nodes, unknowns)
         context = Context(replace(model, variables=unknowns.variables), unknowns, request, learned)
-        trimmed = _trimmed(names, context.model)
+        trimmed = trimmed_variables(names, context.model)
         for group in unsettled:
             guard_definitions(context, group, trimmed)
         steps = write(context, graph, trimmed)
@@ -94,13 +94,3 @@ def _require_variables(names: Iterable[str], model: TypedModel, option: str) -> 
             match = closest(name, model.variables)
             hint = f"Did you mean {match}?" if match else f"Its variables are {', '.join(list(model.variables)[:30])}."
             raise ModelError(f"{option} names {name!r}, which is no variable of the model", hint=hint)
-
-
-def _trimmed(names: Names, model: TypedModel) -> set[str]:
-    """The unobserved variables whose one definition skips the ends of an axis."""
-    return {
-        relation.name
-        for relation in model.relations
-        if relation.target is not None and not model.variables[relation.name].observed
-        if is_trimmed(names, relation.name) and not all(index.is_whole for index in relation.plate)
-    }

@@ -204,6 +204,7 @@ class Integral:
         mixed = mixing.mixture(weights, [node.sweep.posterior() for node in nodes if node.sweep])
         for number, axis in enumerate(self.axes):
             if isinstance(belief := mixed.get(axis.name), Real):
+                mixed.gridded = [*mixed.gridded, axis.name]
                 free = np.array([node.free[number] for node in nodes])
                 belief.estimate = belief.estimate._replace(quantile=_quantiles(axis, free, weights))  # type: ignore[call-arg]
         names = " and ".join(axis.name for axis in self.axes)

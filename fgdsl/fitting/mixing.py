@@ -20,7 +20,7 @@ def mixture(weights: Floats, parts: Sequence[Posterior]) -> Posterior:
         for name, belief in heaviest.items()
     }
     mixed = copy.copy(heaviest)
-    mixed.answers = beliefs
+    mixed.answers, mixed.parts = beliefs, (weights, parts)
     mixed.converged = bool(weights @ [not part.converged for part in parts] < 1e-3)
     return mixed
 

@@ -160,7 +160,10 @@ def stepped(belief: Marginal, plate: Shape, cuts: Floats, law: Callable[..., Law
 
 def sampled(belief: Marginal, plate: Shape, law: Callable[..., Law], *parameters: Any) -> Law:
     """The same for a vector u, over quasi-random draws."""
-    mean, root = plates.rows(belief.mean, plate, 1), plates.rows(normal.root(belief.cov()), plate, 2)
+    mean, root = (
+        plates.rows(belief.mean, plate, 1),
+        plates.rows(normal.root(belief.cov()) * (belief.var > 0)[..., None], plate, 2),
+    )
     return _OnPlate(_Sampled(mean, root, law, parameters), plate)
 
 

@@ -80,8 +80,13 @@ class Normal(Law):
         return normal.matrices(self.noise, np.broadcast_shapes(np.shape(self.mean), self.noise.spread.shape[-1:])[-1])
 
 
+class Binary(Law):
+    def draw(self, rng: Generator, shape: Shape) -> Array:
+        return 1 * (rng.random(shape) < np.exp(self.log_density(1)))
+
+
 @dataclass
-class Bernoulli(Law):
+class Bernoulli(Binary):
     p: Any
 
     def log_density(self, value: Any) -> Floats:
@@ -89,7 +94,7 @@ class Bernoulli(Law):
 
 
 @dataclass
-class Flip(Law):
+class Flip(Binary):
     """z, inverted with probability p."""
 
     z: Any
@@ -100,7 +105,7 @@ class Flip(Law):
 
 
 @dataclass
-class Probit(Law):
+class Probit(Binary):
     """True with probability Φ(a)."""
 
     a: Any
@@ -110,7 +115,7 @@ class Probit(Law):
 
 
 @dataclass
-class Logit(Law):
+class Logit(Binary):
     """True with probability 1 / (1 + exp(−a))."""
 
     a: Any
@@ -126,6 +131,10 @@ class Categorical(Law):
 
     def log_density(self, value: Any) -> Floats:
         return np.log(plates.pick(self.p, 1, value))
+
+    def draw(self, rng: Generator, shape: Shape) -> Array:
+        totals = np.cumsum(self.p, axis=-1)
+        return np.sum(totals <= rng.random((*shape, 1)) * totals[..., -1:], axis=-1)
 
 
 def _log_factorial(count: Any) -> Floats:

@@ -107,9 +107,3 @@ def assemble_estimate(shape: Shape, seen: Array | None, *pieces: tuple[Any, Marg
         return drawn
 
     return Estimate(mean, var, cov, draw if any(getattr(piece, "draw", None) for _, piece in pieces) else None)
-
-
-def draw_states(probabilities: Floats, rng: Generator) -> Integers:
-    """The number of one state from each row of probabilities."""
-    totals = np.cumsum(probabilities, axis=-1)
-    return np.sum(totals <= rng.random((*totals.shape[:-1], 1)) * totals[..., -1:], axis=-1)

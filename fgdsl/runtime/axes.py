@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -31,6 +32,7 @@ class Extent:
     def __init__(self, name: str, axis: Axis) -> None:
         self.name, self.chain = name, axis.chain
         self.labels: Labels | None = list(axis.labels) if axis.labels else None
+        self.index: Any = None  # or else the pandas index of the data along it
         self.declared = axis.labels is not None
         self.positional = True  # a plain array along it has an unmistakable order
         self._exact = None if axis.length is None else (axis.length, f"the model gives it length {axis.length}")
@@ -58,7 +60,7 @@ class Extent:
             raise DataError(f"{self.name} would be longer than {MAX_LENGTH:,}: {reason}; pass ids as text instead")
 
     def pool(self, columns: dict[str, Column], along: Sequence[Labels]) -> None:
-        """Take labels from the `columns` that subscript this axis, and from the keys of the data that lie `along` it."""
+        """Take labels from the `columns` that subscript this axis, and from the keys of the data `along` it."""
         if self.declared:
             return
         orders = [column.categories for column in columns.values() if column.categories is not None]
@@ -71,6 +73,10 @@ class Extent:
             self.labels = listed + sorted(found.difference(listed))
         except TypeError:
             raise DataError(f"the labels of {self.name}, from {' and '.join(columns)}, mix text and numbers") from None
+        alike: dict[Any, Any] = {}
+        for label in (label for label in self.labels if isinstance(label, str)):
+            if (twin := alike.setdefault(unicodedata.normalize("NFC", label).strip(), label)) != label:
+                raise DataError(f"the labels {twin!a} and {label!a} of {self.name} look alike, but differ")
         self.positional = bool(orders) and self.labels == orders[0]
         if self.chain and not (columns and all(column.ordered for column in columns.values())):
             raise DataError(
@@ -78,6 +84,15 @@ class Extent:
                 "give positions, dates or an ordered categorical"
             )
         self.exactly(len(self.labels), f"it has {len(self.labels)} labels")
+
+    def origin(self) -> int:
+        """What to add to a position, where the model computes with the index."""
+        if self.labels and self.labels[0] != 0:
+            raise DataError(
+                f"the model computes with {self.name}, which counts from 0, but the data's {self.name} starts at "
+                f"{self.labels[0]}; to use that column, name the index otherwise and write {self.name}[n]"
+            )
+        return 0
 
     def position(self, label: str) -> int:
         if label not in (self.labels or ()):
@@ -98,7 +113,7 @@ class Along(NamedTuple):
     """An axis of a result, which begins at position `start`."""
 
     name: str
-    labels: Labels | None
+    labels: Any  # a list, a pandas index, or None
     start: int
 
 
@@ -110,7 +125,10 @@ class Lengths(dict[str, Extent]):
 
     def along(self, *axes: str, starts: Sequence[int] = ()) -> tuple[Along, ...]:
         """The axes of a result, which may leave out the first positions."""
-        return tuple(Along(axis, self[axis].labels, starts[n] if n < len(starts) else 0) for n, axis in enumerate(axes))
+        return tuple(
+            Along(axis, self[axis].labels or self[axis].index, starts[n] if n < len(starts) else 0)
+            for n, axis in enumerate(axes)
+        )
 
     def fix(self, axis: str, length: Any, text: str) -> int:
         """The model gives this axis the length `text`, which depends on the data."""

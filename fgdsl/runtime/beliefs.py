@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -10,13 +10,14 @@ import numpy as np
 from scipy import special
 
 from fgdsl.arrays import Array, Floats, Integers, Shape
-from fgdsl.errors import Error, element
+from fgdsl.errors import Error, OptionError, element
 from fgdsl.rules import normal
-from fgdsl.rules.distributions import Normal
+from fgdsl.rules.distributions import Categorical, Normal
 from fgdsl.rules.messages import Marginal
-from fgdsl.rules.predict import Estimate, draw_states
+from fgdsl.rules.predict import Estimate
 from fgdsl.runtime.axes import Along
 
+SCORES = np.linspace(-3.5, 3.5, 71)
 MOST_DRAWS, FEWEST_DRAWS, DRAW_BUDGET = 10_000, 200, 30_000_000
 
 
@@ -39,7 +40,7 @@ class Belief:
     def axes(self) -> list[tuple[str, Sequence[Any]]]:
         """Each axis's name, with its labels or else its positions."""
         return [
-            (name, (labels or range(start + length))[start : start + length])
+            (name, range(start, start + length) if labels is None else list(labels[start : start + length]))
             for (name, labels, start), length in zip(self.along, self.shape, strict=True)
         ]
 
@@ -75,18 +76,31 @@ class Real(Belief):
     def interval(self, level: float = 0.95) -> tuple[Floats, Floats]:
         """The lower and upper ends of the central interval that holds this share of each element's belief."""
         if not 0 < level < 1:
-            raise ValueError(f"level must lie between 0 and 1, not {level}")
+            raise OptionError(f"level must lie between 0 and 1, not {level}")
+        low, high = self._quantiles(np.array([1 - level, 1 + level]) / 2)
+        return low, high
+
+    def _quantiles(self, shares: Floats) -> Floats:
+        """Exact where they are known, and otherwise from draws."""
         if quantile := getattr(self.estimate, "quantile", None):
-            return quantile((1 - level) / 2), quantile((1 + level) / 2)
+            return np.array([quantile(share) for share in shares])
         draw = getattr(self.estimate, "draw", None)
         if draw is None:
-            reach = special.ndtri((1 + level) / 2) * self.sd
-            return self.mean - reach, self.mean + reach
+            return self.mean + np.multiply.outer(special.ndtri(shares), self.sd)
         rng, count = np.random.default_rng(0), np.clip(DRAW_BUDGET // max(self.mean.size, 1), FEWEST_DRAWS, MOST_DRAWS)
         with np.errstate(all="ignore"):
             draws = np.array([draw(rng) for _ in range(count)], dtype=float)
-        low, high = np.quantile(draws, [(1 - level) / 2, (1 + level) / 2], axis=0, method="inverted_cdf")
-        return low, high
+        return np.quantile(draws, shares, axis=0, method="inverted_cdf")
+
+    def plain(self) -> dict[str, Array]:
+        """As arrays alone. A belief that is not Gaussian keeps its quantiles at `SCORES`."""
+        arrays = {"mean": self.mean, "var": self.var, "cov": self.estimate.cov() if self.vector else None}
+        if getattr(self.estimate, "draw", None):
+            arrays["quantiles"] = self._quantiles(special.ndtr(SCORES))
+        return {name: np.asarray(array) for name, array in arrays.items() if array is not None}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return restored, (self.plain(), self.along, self.vector), {"r_hat": self.r_hat, "ess": self.ess}
 
     def draw(self, rng: np.random.Generator) -> Floats:
         """One draw of each element, or of each vector, by itself."""
@@ -101,6 +115,25 @@ class Real(Belief):
 
     def __repr__(self) -> str:
         return f"Real(mean={np.array2string(np.asarray(self.mean))}, sd={np.array2string(np.asarray(self.sd))})"
+
+
+def restored(arrays: Mapping[str, Array], axes: Sequence[Along], vector: bool) -> Real:
+    """The reverse of `Real.plain`."""
+
+    def at(scores: Any) -> Floats:
+        place = np.broadcast_to(np.interp(scores, SCORES, np.arange(len(SCORES))), arrays["mean"].shape)
+        low, high = (
+            np.take_along_axis(arrays["quantiles"], end(place).astype(int)[None], 0)[0] for end in (np.floor, np.ceil)
+        )
+        return low + (high - low) * (place % 1)
+
+    estimate = Estimate(arrays["mean"], arrays["var"], lambda: arrays.get("cov"))
+    if "quantiles" in arrays:
+        estimate = estimate._replace(
+            draw=lambda rng: at(rng.standard_normal(arrays["mean"].shape)),
+            quantile=lambda share: at(special.ndtri(share)),
+        )
+    return Real(estimate, axes, vector)
 
 
 class Discrete(Belief):
@@ -125,7 +158,7 @@ class Discrete(Belief):
         return np.vecdot(self.probs, (self._values - np.asarray(self.mean)[..., None]) ** 2)
 
     def draw_codes(self, rng: np.random.Generator) -> Integers:
-        return draw_states(self.probs, rng)
+        return Categorical(self.probs).draw(rng, self.shape)
 
     def named(self, codes: Integers) -> Array:
         """The states with these numbers."""

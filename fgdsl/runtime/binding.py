@@ -21,6 +21,8 @@ def bind(fields: Sequence[Field], axes: Mapping[str, Axis], data: Data) -> tuple
     lengths = Lengths({name: Extent(name, axis) for name, axis in axes.items()})
     if any(column.labelled or column.keyed for column in columns.values()):
         _pool_labels(fields, columns, lengths)
+    if any(column.keys for column in columns.values()):
+        _pair_indexes(fields, columns, lengths)
     for field in fields:
         column = columns[field.name]
         if column.row_lengths is not None:
@@ -95,20 +97,57 @@ def _pool_labels(fields: Sequence[Field], columns: Mapping[str, Column], lengths
             extent.pool(subscripts, along)
 
 
+def _pair_indexes(fields: Sequence[Field], columns: dict[str, Column], lengths: Lengths) -> None:
+    """Along an axis without labels, pandas objects are paired by their indexes, which then label the result."""
+    for axis, extent in lengths.items():
+        places = ((field.name, number) for field in fields for number, name in enumerate(field.axes) if name == axis)
+        indexes = {(name, n): columns[name].keys[n] for name, n in places if n < len(columns[name].keys)}
+        named = {place: index for place, index in indexes.items() if not _counted(index)}
+        if extent.labels is not None or not named:
+            continue
+        (leader, _), order = next(iter((indexes if _are_rearranged(*indexes.values()) else named).items()))
+        for (name, number), index in indexes.items():
+            if not index.equals(order) and _are_rearranged(order, index):
+                columns[name] = replace(
+                    columns[name], values=np.take(columns[name].values, index.get_indexer(order), number)
+                )
+            elif not index.equals(order) and not _counted(index) and len(index) == len(order):
+                raise DataError(
+                    f"{leader} and {name} have different indexes; to pair them by position, use .to_numpy()"
+                )
+        if extent.chain and order.dtype.kind == "M" and not order.is_monotonic_increasing:
+            raise DataError(f"{axis} is a chain, but the dates in the index of {leader} are not in order; sort them")
+        subscripts = [field.name for field in fields if isinstance(field, Positions) and field.into == axis]
+        if subscripts and order.dtype.kind in "iu" and not _counted(order):
+            raise DataError(
+                f"{subscripts[0]} holds positions along {axis}, but {leader} has numbers of its own as its index; "
+                f"use .to_numpy() for positions, or make {subscripts[0]} a categorical for labels"
+            )
+        extent.index = None if _counted(order) else order
+
+
+def _are_rearranged(first: Any, *others: Any) -> bool:
+    return all(first.is_unique and len(other) == len(first) and first.isin(other).all() for other in others)
+
+
 def _counted(keys: Any) -> bool:
     """Whether this is the index that pandas gives by default."""
-    return type(keys).__name__ == "RangeIndex"
+    if type(keys).__name__ == "RangeIndex":
+        return (keys.start, keys.step) == (0, 1)
+    return hasattr(keys, "dtype") and keys.dtype.kind == "i" and np.array_equal(keys, np.arange(len(keys)))
 
 
 def _aligned(field: Field, column: Column, number: int, extent: Extent) -> Column:
     """The column with its axis `number` in the order of the extent's labels."""
     keys = column.keys[number] if number < len(column.keys) else None
-    if extent.labels is None or (extent.positional and (keys is None or _counted(keys))):
+    if extent.labels is None or column.aligned or (extent.positional and (keys is None or _counted(keys))):
         return column
     if keys is None or _counted(keys):
         raise DataError(
             f"{field.name} lies along {extent.name}, which has labels ({extent.labels[0]!r}, ...), so its order is "
             "unclear; pass it as a dict or a Series by label"
+            + f', or list the states in order, as in {{"{extent.labels[0]}", ...}} after `in`'
+            * extent.name.endswith("_states")
         )
     codes = extent.codes(list(keys))
     if (codes < 0).any():

@@ -58,6 +58,15 @@ def integer(value: Any, name: str) -> int:
     return int(require("integer", value, name))
 
 
+def label(text: str, labels: Array, name: str) -> str:
+    """A label with which an input is compared. It need not occur, but must not occur in another spelling only."""
+    found = set(labels.ravel().tolist())
+    for other in found if text not in found else ():
+        if str(other).strip().casefold() == text.casefold():
+            raise DataError(f"the model compares {name} with {text!r}, but the data spells it {other!r}")
+    return text
+
+
 def subscript(value: Any, length: int, name: str) -> Integers:
     """A computed subscript."""
     refuse((value < 0) | (value >= length) | (value % 1 != 0), value, name, f"a position from 0 to {length - 1}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
@@ -16,6 +17,8 @@ from fgdsl.errors import DataError
 
 Labels = list[Any]
 
+_ISO_DATE = re.compile(r"\d{4}-\d\d(-\d\d([T ]\d\d:\d\d(:\d\d)?)?)?")  # they sort by time
+
 
 @dataclass(eq=False)
 class Column:
@@ -23,6 +26,7 @@ class Column:
 
     values: Array  # numbers with NaN for missing, or objects (labels) with None
     keys: tuple[Labels | Any, ...] = ()  # for each leading axis, the keys of a dict or the index of a Series
+    aligned: bool = False  # it is in the order of its axes, whatever their labels
     keyed: bool = False  # it is a dict, so its order means nothing
     categories: Labels | None = None
     ordered: bool = False  # its labels have an order in time
@@ -48,6 +52,8 @@ class Data:
     """The data of one run. Values are converted when first asked for, so that unused ones may be anything."""
 
     def __init__(self, source: Any) -> None:
+        if isinstance(source, np.ndarray) and source.dtype.names:
+            source = {name: source[name] for name in source.dtype.names}
         if not (hasattr(source, "keys") or hasattr(source, "columns")):
             raise DataError(
                 f"data must map names to values, as a dict or a DataFrame does; got {type(source).__name__}"
@@ -66,7 +72,11 @@ class Data:
 
     def including(self, values: Mapping[str, Any]) -> Data:
         """With these values in place of its own. They are in the order of their axes already."""
-        return Data({name: self._source[key] for name, key in self.names.items()} | dict(values))
+        data = Data({name: self._source[key] for name, key in self.names.items()} | dict(values))
+        data._columns = self._columns | {
+            name: replace(_column(value), aligned=not hasattr(value, "keys")) for name, value in values.items()
+        }
+        return data
 
     def repeat(self, names: Container[str], count: int) -> None:
         """Make columns of the scalars among these names."""
@@ -129,7 +139,7 @@ def _from_objects(array: Array) -> Column:
     items = array.ravel().tolist()
     kinds = set(map(type, items))
     if kinds == {str}:
-        return Column(array)
+        return Column(array, ordered=all(map(_ISO_DATE.fullmatch, items)))
     if any(issubclass(kind, list | tuple | np.ndarray) for kind in kinds):
         if array.ndim != 1:
             raise ValueError("its rows differ in length")
@@ -157,7 +167,7 @@ def _from_sparse(matrix: Any) -> Column:
     rows.sum_duplicates()
     rows.eliminate_zeros()
     if rows.ndim != 2 or (rows.data != 1).any():
-        return Column(rows.toarray())
+        return Column(rows.toarray(), width=rows.shape[-1])
     return Column(rows.indices, row_lengths=np.diff(rows.indptr), width=rows.shape[1])
 
 

@@ -108,11 +108,23 @@ class Range(Field):
             extent.exactly(whole(values[()], self.name), f"{self.name} is {values[()]:g}")
         elif column.rank == 1 and not column.labelled and (values % 1 == 0).all() and (np.diff(values) == 1).all():
             extent.labels = extent.labels or values.astype(np.int64).tolist()
+        elif column.rank == 1 and column.ordered and _is_calendar(values):
+            extent.labels = extent.labels or values.tolist()
         else:
             raise DataError(
                 f"{self.name} is an index, so the data's {self.name} must be a size or count up in steps of one; "
                 f"to use it as a subscript column, write {self.name}[n]"
             )
+
+
+def _is_calendar(dates: Array) -> bool:
+    """Whether they rise in equal steps of time, or of months."""
+    try:
+        times = np.array(dates.tolist(), "datetime64[s]")
+    except (TypeError, ValueError):
+        return False
+    steps = (np.unique(np.diff(times.astype(f"datetime64[{unit}]"))).astype(int) for unit in "sM")
+    return any(len(step) <= 1 and (step > 0).all() for step in steps)
 
 
 @dataclass(frozen=True)
@@ -149,6 +161,8 @@ class Ragged(Positions):
 
     def decode(self, column: Column, lengths: Lengths) -> Rows:
         values, counts, width = column.values, column.row_lengths, column.width
+        if counts is None and width is not None:
+            raise DataError(f"{self.name} is a sparse matrix whose rows mark columns, so its entries must be 0 or 1")
         if counts is None and self._marks(column):
             values, counts, width = np.argwhere(values)[:, 1], np.count_nonzero(values, axis=1), values.shape[1]
         if width is not None:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from importlib import import_module
 from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 
 from fgdsl.arrays import Array, Floats, Integers
-from fgdsl.errors import InferenceError, closest
+from fgdsl.errors import Error, InferenceError, closest
 from fgdsl.runtime import report
 from fgdsl.runtime.axes import Lengths
 from fgdsl.runtime.beliefs import Discrete, Real
@@ -29,6 +30,12 @@ class Run(Protocol):
     def approximations(self) -> Sequence[str]: ...
 
 
+class Origin(Protocol):
+    """The program and data behind a posterior."""
+
+    def sample(self, posterior: Posterior, count: int, rng: Any, query: Any) -> dict[str, Array]: ...
+
+
 class Result(Mapping[str, T], Generic[T]):
     """Answers by variable, with an account of how they were reached."""
 
@@ -45,6 +52,7 @@ class Result(Mapping[str, T], Generic[T]):
         self.iterations = max((run.iterations for run in runs), default=0)
         self.approximations = list(dict.fromkeys([*(note for run in runs for note in run.approximations), *notes]))
         self.back_ends: list[str] = [plan.summary for plan in plans]
+        self.regions = list(zip(plans, runs, strict=False))
         self.normalised = normalised  # if not, `factor` or a bare `in` leaves the model's total weight unknown
         self.lengths = Lengths()
         self.observed: list[str] = []
@@ -75,6 +83,24 @@ class Result(Mapping[str, T], Generic[T]):
 
     __eq__, __hash__ = object.__eq__, object.__hash__
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the solved regions."""
+        return self.__dict__ | {"regions": [], "parts": None, "origin": None}
+
+    def to_frame(self) -> Any:
+        """A pandas DataFrame with a row for each element."""
+        return self._display("frames").to_frame(self)
+
+    def plot(self, name: str | None = None, ax: Any = None) -> Any:
+        return self._display("plots").plot(self, name, ax)
+
+    def _repr_html_(self) -> str:
+        return self._display("notebook").result_html(self)
+
+    @staticmethod
+    def _display(part: str) -> Any:
+        return import_module(f"fgdsl.display.{part}")
+
     def _account(self, quantity: str, value: float | None) -> list[str]:
         progress = f", {'converged' if self.converged else 'NOT converged'} after {self.iterations} iterations"
         total = (
@@ -97,12 +123,34 @@ class Posterior(Result[Any]):
     def __init__(self, beliefs: dict[str, Real | Discrete], log_evidence: float, **account: Any) -> None:
         super().__init__(beliefs, **account)
         self.log_evidence = float(log_evidence)
+        self.parts: tuple[Floats, Sequence[Posterior]] | None = None  # of a mixture: the weights, and the posteriors
+        self.gridded: list[str] = []
+        self.origin: Origin | None = None
         self.draws: dict[str, Array] = {}  # after Gibbs sampling: (chains, draws, ...)
         for name, belief in beliefs.items():
             if isinstance(belief, Real) and (np.isnan(belief.mean).any() or np.isnan(belief.var).any()):
                 raise InferenceError(f"{name} has no defined mean and variance; look for values too large to square")
         if np.isnan(self.log_evidence):
             raise InferenceError("the evidence is undefined; look for values too large to square")
+
+    def sample(self, count: int, rng: Any = 0, query: str | Sequence[str] | None = None) -> dict[str, Array]:
+        """Joint draws of each variable, along a first axis."""
+        return self._origin("sample").sample(self, count, rng, query)
+
+    def _origin(self, call: str) -> Origin:
+        if self.origin is None:
+            raise Error(f"{call} needs the model, so it is only for the results of model.infer and program.run")
+        return self.origin
+
+    def coded_draws(self, name: str) -> Array:
+        """The draws of all chains together, with numbers for states."""
+        pooled, belief = np.concatenate(self.draws[name]), self[name]
+        return (
+            (pooled[..., None] == np.array(belief.states)).argmax(axis=-1) if isinstance(belief, Discrete) else pooled
+        )
+
+    def to_arviz(self, draws: int = 1000, rng: Any = 0) -> Any:
+        return self._display("frames").to_arviz(self, draws, rng)
 
     def __repr__(self) -> str:
         learned = ["learned:", *report.values(self.params)] if self.params else []
@@ -124,6 +172,9 @@ class _Lazy(Mapping[str, Floats]):
 
     def __len__(self) -> int:
         return len(self._makers)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
 
 
 class Mode(Result[Array]):

@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import sparse
 
 import fgdsl
 
@@ -66,3 +67,40 @@ def test_unused_columns_are_listed():
 def test_bad_data_is_named(model, data, message):
     with pytest.raises(fgdsl.DataError, match=message):
         model.infer(data)
+
+
+def test_series_are_paired_by_their_indexes():
+    model = fgdsl.parse("m[j] ~ Normal(0, var=1); y[j] ~ Normal(m[j], var=v[j])")
+    posterior = model.infer({"y": pd.Series({"a": 1, "b": 2}), "v": pd.Series({"b": 1, "a": 0})})
+    assert dict(zip(posterior["m"].labels, posterior["m"].mean, strict=True)) == pytest.approx({"a": 1, "b": 1})
+    frame = pd.DataFrame({"x": [1, 2, 3], "y": [1, 0, 2]})
+    assert LINE.infer({"x": frame.x, "y": frame.y[::-1]})["b"].mean == LINE.infer(frame)["b"].mean
+    with pytest.raises(fgdsl.DataError, match="different indexes"):
+        model.infer({"y": pd.Series({"a": 1, "b": 2}), "v": pd.Series({"c": 1, "a": 0})})
+
+
+def test_weights_are_named_by_a_frames_columns():
+    model = fgdsl.parse("b ~ Normal(0, var=1); y[i] ~ Normal(dot(x[i], b), var=1)")
+    assert model.infer({"x": pd.DataFrame({"age": [1], "dose": [2]}), "y": [1]})["b"].labels == ["age", "dose"]
+
+
+def test_dates_label_a_chain():
+    model = fgdsl.parse("x[0] ~ Normal(0, var=1); x[t] ~ Normal(x[t-1], var=1); y[t] ~ Normal(x[t], var=1)")
+    months = ["2020-01-01", "2020-02-01", "2020-03-01"]
+    assert model.infer({"t": months, "y": [1, 2, 3]})["x"].labels == months
+    with pytest.raises(fgdsl.DataError, match="not in order"):
+        model.infer({"y": pd.Series([1, 2, 3], pd.to_datetime(months[::-1]))})
+
+
+@pytest.mark.parametrize(
+    ("text", "data", "message"),
+    [
+        ("y[t] ~ Normal(b * t, 1)", {"t": [2000, 2001]}, "counts from 0"),
+        ('y[i] ~ Normal(b * (sex[i] == "f"), 1)', {"sex": ["M", "F"]}, "spells it 'F'"),
+        ("s[p] ~ Normal(b, 1); y[i] ~ Normal(sum(s[W[i]]), 1)", {"W": sparse.csr_array([[2, 0], [0, 1]])}, "0 or 1"),
+        ("s[p] ~ Normal(b, 1); y[i] ~ Normal(s[g[i]], 1)", {"g": ["north", "north "]}, "look alike"),
+    ],
+)
+def test_data_that_could_be_misread_is_refused(text, data, message):
+    with pytest.raises(fgdsl.DataError, match=message):
+        fgdsl.parse(f"b ~ Normal(0, 1); {text}").infer(data | {"y": [1, 2]})

@@ -76,6 +76,9 @@ def _is_conjugate(expr: Expr, relation: Relation, unknowns: Unknowns) -> bool:
 
 def _projections(relation: Relation, unknowns: Unknowns) -> tuple[Expr, list[Expr]]:
     """One scalar, which may be a tie's mean; or affine parts of one side, whose joint belief is known."""
+    refusal = ModelError(f"{relation.name} cannot be predicted yet", relation.source.span, "Leave it out with query=.")
+    if relation.value.contains(lambda part: part.op == "over" and not is_affine(part, unknowns)):
+        raise refusal
     law, found = projections(law_of(relation), unknowns.in_ties)
     if (
         len(found) == 1
@@ -86,5 +89,5 @@ def _projections(relation: Relation, unknowns: Unknowns) -> tuple[Expr, list[Exp
         return law, found
     law, found = projections(law_of(relation), unknowns)
     if not all(is_affine(part, unknowns) and part.rank <= 1 for part in found) or _spans_sides(law, unknowns):
-        raise ModelError(f"{relation.name} cannot be predicted yet", relation.source.span, "Leave it out with query=.")
+        raise refusal
     return law, found

@@ -5,6 +5,7 @@ where those would be overconfident.
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from itertools import combinations
 
@@ -26,6 +27,41 @@ Treated = tuple[Unknowns, list[Node]]
 
 
 def treat(model: TypedModel, query: Collection[str], request: Request) -> Treated:
+    """What nothing observes must leave the fit as it is. Where messages would not, it is drawn after the fit."""
+    fitted = find_unknowns(model, (), False).fitted
+    kept = [name for name in query if name in fitted]
+    if request.task != "infer" or len(kept) == len(query):
+        return _treat(model, query, request)
+    cuts = _cuts(_treat(model, kept, request)) | set(request.having(Grid))
+
+    def harmless(names: Collection[str]) -> Treated | None:
+        with suppress(ModelError):
+            treated = _treat(model, names, request)
+            return treated if _cuts(treated) == cuts else None
+        return None
+
+    if treated := harmless(query):
+        return treated
+    for name in query:
+        kept += [name] * (name not in kept and bool(harmless([*kept, name])))
+    parents = [
+        name
+        for name, v in model.variables.items()
+        if name in fitted and not (v.observed or name in model.abbreviations)
+    ]
+    unknowns, nodes = _treat(model, list(dict.fromkeys(kept + parents)), request)
+    return replace(unknowns, sampled=tuple(name for name in query if name not in kept), asked=tuple(query)), nodes
+
+
+def _cuts(treated: Treated) -> set[object]:
+    """The statements and scalars that are approximated."""
+    unknowns, nodes = treated
+    curved = (node for node in nodes if any(expr.contains(lambda part: part.op == "tangent") for expr in node.linear))
+    cut = (node for node in nodes if isinstance(node, Site | Tie) or (isinstance(node, Table) and node.is_cut))
+    return {*unknowns.gridded, *(node.source for node in (*curved, *cut))}
+
+
+def _treat(model: TypedModel, query: Collection[str], request: Request) -> Treated:
     """Tangents are the last resort. In a search for the mode, what would go on a grid becomes a point."""
     maximise, gridded, points = request.task == "most_probable", list(request.having(Grid)), list(request.having(Point))
     _check_request(model, gridded, points)

@@ -25,6 +25,9 @@ class Unknowns:
     query: tuple[str, ...]
     latent: frozenset[str]  # solved for; one with gaps is clamped where it is observed
     predicted: frozenset[str]  # nothing reads them, so they follow from the fit; those with gaps are also evidence
+    fitted: frozenset[str] = frozenset()  # the evidence and its ancestors
+    sampled: tuple[str, ...] = ()  # what is asked for besides the query, and drawn forwards after the fit
+    asked: tuple[str, ...] = ()  # then, what the result holds
     gridded: tuple[str, ...] = ()  # scalars that count as observed, at each node of a grid
     points: tuple[str, ...] = ()  # variables that count as observed, at values which a fit moves to their maximum
     is_maximised_in_turn: bool = False  # the mode is sought, and no single region holds it
@@ -103,7 +106,9 @@ def find_unknowns(model: TypedModel, query: Collection[str], maximise: bool) -> 
         return name not in discrete or any((relation.reads & open_) - discrete for relation in own)
 
     predicted = frozenset(filter(is_predicted, open_))
-    return Unknowns(variables, tuple(relations), tuple(query), frozenset(open_) - predicted, predicted)
+    return Unknowns(
+        variables, tuple(relations), tuple(query), frozenset(open_) - predicted, predicted, frozenset(fitted)
+    )
 
 
 class _Expansions:

@@ -10,10 +10,11 @@ LIBRARY = {
         "fgdsl.fitting.grid": "Scalar",
         "fgdsl.fitting.sweep": "Prior",
         "fgdsl.regions": "discrete gaussian sequential",
-        "fgdsl.rules": "averages equality interval mixture noise normal piecewise plates predict probit quadrature registry",
+        "fgdsl.rules": "averages equality interval mixture noise normal piecewise plates predict probit quadrature "
+        "registry",
         "fgdsl.rules.distributions": "Bernoulli Beta Binomial Categorical Certain Dirichlet Flip Gamma Laplace Logit "
         "LogPoisson Normal Poisson Probit StudentT Wishart",
-        "fgdsl.runtime": "checks definitions ep fields nonlinear results tables",
+        "fgdsl.runtime": "checks definitions ep fields forward nonlinear results sampling tables",
         "fgdsl.runtime.axes": "Axis",
         "fgdsl.runtime.interface": "interface",
         "fgdsl.tracing": "plain",

@@ -19,7 +19,7 @@ class Outputs:
     def __init__(self, context: Context, trimmed: set[str]) -> None:
         self.context, self.steps, self.trimmed = context, context.steps, trimmed
         self.maximise = context.request.task == "most_probable"
-        self.definitions = {r.name: r for r in context.unknowns.relations if r.target}
+        self.definitions = {r.name: r for r in (*context.model.relations, *context.unknowns.relations) if r.target}
         self.pieces: dict[str, list[tuple[str, str]]] = {name: [] for name in context.unknowns.query}
         self.listed: set[str] = set()  # those whose states are found as the program runs
         self.best: dict[str, str] = {}  # when maximising, the value or state number of each unknown
@@ -32,13 +32,13 @@ class Outputs:
         self.listed |= {node.name} if counts_states(self.context, node) else set()
         self.add_piece(node.name, key, belief)
 
-    def _defined(self, name: str, code: str) -> str:
+    def defined(self, name: str, code: str, *leading: str) -> str:
         """An array of a variable's shape, without the ends that its definition skips."""
         if name not in self.trimmed:
             return code
         relation = self.definitions[name]
         assert relation.target
-        return f"{code}[{', '.join(Printer(self.context, relation.plate).key(relation.target.positions)) or '...'}]"
+        return f"{code}[{', '.join([*leading, *Printer(self.context, relation.plate).key(relation.target.positions)]) or '...'}]"
 
     def add_real(self, name: str, region: GaussianRegion) -> None:
         self.steps.heading = "Results"
@@ -46,16 +46,16 @@ class Outputs:
         if self.maximise:
             self.best[name] = self.steps.add(f"{name}_best", f"{region.belief}.marginal({region.whole[name]}).mean")
         elif name in self.pieces:
-            self.add_piece(name, _EVERYTHING, region.marginal(name, self._defined(name, array), variable.is_vector))
+            self.add_piece(name, _EVERYTHING, region.marginal(name, self.defined(name, array), variable.is_vector))
 
     def add_discrete(self, name: str, owner: Leaf | DiscreteRegion) -> None:
         self.steps.heading = "Results"
         if self.maximise and isinstance(owner, DiscreteRegion):
             array = self.context.arrays[name]
             self.best[name] = self.steps.add(f"{name}_best", f"{owner.belief}.best({array})")
-            self.max_marginals[name] = "lambda: " + self._defined(name, f"{owner.belief}.max_marginal({array})")
+            self.max_marginals[name] = "lambda: " + self.defined(name, f"{owner.belief}.max_marginal({array})")
         elif name in self.pieces:
-            self.pieces[name].append((_EVERYTHING, self._defined(name, owner.marginal(name))))
+            self.pieces[name].append((_EVERYTHING, self.defined(name, owner.marginal(name))))
 
     def add_parameter(self, name: str) -> None:
         self.steps.heading = "Results"
@@ -68,14 +68,14 @@ class Outputs:
         self.steps.heading = "Results"
         answers = {name: (self._best if self.maximise else self._belief)(name) for name in self.pieces}
         total = " + ".join(context.evidence).replace(" + -", " - ") or "0.0"
-        fields = [_mapping(answers), self.steps.reserve("log_joint" if self.maximise else "log_evidence")]
+        fields = [mapping(answers), self.steps.reserve("log_joint" if self.maximise else "log_evidence")]
         self.steps.define(fields[1], total, after=tuple(context.loops))
         fields += [f"runs=[{', '.join(context.runs)}]", f"plans=[{', '.join(context.plans)}]"]
         fields += [f"notes=[{', '.join(map(quoted, context.notes))}]"] * bool(context.notes)
         bare = any(v.declared and v.name not in self.definitions for v in context.model.variables.values())
         fields += ["normalised=False"] * (bare or any(r.kind == "factor" for r in context.unknowns.relations))
         if self.maximise:
-            fields.append(f"max_marginals={_mapping({n: c for n, c in self.max_marginals.items() if n in answers})}")
+            fields.append(f"max_marginals={mapping({n: c for n, c in self.max_marginals.items() if n in answers})}")
         arguments = "".join(f"\n    {field},".replace("\n\t", "\n    ") for field in fields)
         return fields[1], f"results.{'Mode' if self.maximise else 'Posterior'}({arguments}\n)"
 
@@ -91,19 +91,19 @@ class Outputs:
             size = f", {context.state_count(name)}" if variable.states else ""
             parts = "".join(f", ({key}, {code})" for key, code in pieces)
             belief = f"predict.assemble_{method}({context.shape(name)}{size}, {seen}{parts})"
-        states = "*" * (name in self.listed) + belief + (f", {self._states(variable)}" if variable.states else "")
+        states = "*" * (name in self.listed) + belief + (f", {self.states(variable)}" if variable.states else "")
         vector = ", vector=True" * (kind == "Real" and variable.is_vector)
-        return f"results.{kind}({states}, {self._axes(variable)}{vector})"
+        return f"results.{kind}({states}, {self.axes(variable)}{vector})"
 
-    def _states(self, variable: Variable) -> str:
+    def states(self, variable: Variable) -> str:
         assert variable.states
         if variable.numbers is not None:
-            return repr(variable.numbers.values.tolist())
+            return repr([int(value) if value.is_integer() else value for value in variable.numbers.values.tolist()])
         if variable.values == "binary" and not variable.declared:
             return "[False, True]"
         return f"lengths[{quoted(variable.states.root.name)}].states({variable.start or ''})"
 
-    def _axes(self, variable: Variable) -> str:
+    def axes(self, variable: Variable) -> str:
         axes = ", ".join(quoted(dim.root.name) for dim in variable.dims)
         if variable.name in self.trimmed:
             relation = self.definitions[variable.name]
@@ -117,8 +117,8 @@ class Outputs:
     def _best(self, name: str) -> str:
         context, variable = self.context, self.context.model.variables[name]
         if name in self.best or (variable.observed and not variable.gaps):
-            code = self._defined(name, self.best.get(name) or context.data[name])
-            return f"results.chosen({code}, {self._states(variable)})" if variable.states else code
+            code = self.defined(name, self.best.get(name) or context.data[name])
+            return f"results.chosen({code}, {self.states(variable)})" if variable.states else code
         relation = self.definitions[name]
         if name not in context.model.abbreviations or variable.observed:
             message = f"{name} has missing values that nothing reads, so most_probable sums them out"
@@ -128,6 +128,6 @@ class Outputs:
         return f"np.broadcast_to({printer.code(relation.value)}, {tupled(shape)}).copy()"
 
 
-def _mapping(entries: dict[str, str]) -> str:
+def mapping(entries: dict[str, str]) -> str:
     lines = "".join(f"\n\t    {quoted(name)}: {code}," for name, code in entries.items())
     return f"{{{lines}\n\t}}" if lines else "{}"

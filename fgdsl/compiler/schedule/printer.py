@@ -216,7 +216,9 @@ class Printer:
             case "array":
                 return self._array(expr, expr.value.values)
             case "text":
-                return quoted(expr.value)
+                return f"checks.label({quoted(expr.value)}, {self.code(args[0])}, {quoted(args[0].value)})"
+            case "origin":
+                return f"lengths[{quoted(expr.value.root.name)}].origin()"
             case "tangent":
                 return context.curves.tangent(self, args[0])
             case "rule":
@@ -227,6 +229,8 @@ class Printer:
                 return f"products.Bilinear({self.code(args[0])})"
             case "plain":
                 return f"plain({self.code(args[0])})"
+            case "input" if self.arrays and expr.value in self.arrays:
+                return self.arrays[expr.value]
             case "input":
                 return context.data[expr.value] + ".positions" * context.model.inputs[expr.value].ragged
             case "variable":

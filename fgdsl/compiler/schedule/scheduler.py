@@ -12,6 +12,7 @@ from fgdsl.compiler.schedule.context import Context
 from fgdsl.compiler.schedule.curves import Curves
 from fgdsl.compiler.schedule.discrete import Constant, DiscreteRegion, Leaf, is_whole
 from fgdsl.compiler.schedule.fitting import write_fit
+from fgdsl.compiler.schedule.forward import follow
 from fgdsl.compiler.schedule.predictions import predict
 from fgdsl.compiler.schedule.reals import Reals
 from fgdsl.compiler.schedule.sites import SiteSteps
@@ -34,9 +35,10 @@ def schedule(context: Context, graph: nx.MultiGraph, trimmed: set[str]) -> Sched
     for component in components:
         component.write()
     context.curves.close(not any(region.has_flat for component in components for region in component.reals.regions))
-    if context.has_fit:
-        return context.steps.schedule(write_fit(context, factors, answers), context.data.values())
-    return context.steps.schedule(answers.result()[1], context.data.values())
+    result = write_fit(context, factors, answers) if context.has_fit else answers.result()[1]
+    if context.unknowns.sampled:
+        result = follow(context, result, answers)
+    return context.steps.schedule(result, context.data.values())
 
 
 def _check_task(context: Context, factors: list[Node]) -> None:

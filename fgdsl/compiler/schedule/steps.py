@@ -186,11 +186,14 @@ def _with_function(graph: nx.DiGraph, items: tuple[Step | Block, ...]) -> tuple[
     function = next((step for step in heads if step.code == FUNCTION), None)
     if function is None:
         return items
-    inside = nx.descendants(graph, function)
+    caller = next((step for step in heads if FUNCTION in identifiers(step.code) and step is not function), None)
+    later = {caller, *nx.descendants(graph, caller)} if caller else set()
+    inside = nx.descendants(graph, function) - later
     pending = {step: item for step, item in heads.items() if step in inside}
     body: list[Step | Block] = []
     for stage in sorted((step for step in pending if step.code.startswith("yield")), key=list(graph).index):
         needed = nx.ancestors(graph, stage)
         body += [*(pending.pop(step) for step in list(pending) if step in needed), pending.pop(stage)]
-    outside = [item for step, item in heads.items() if step not in inside and step is not function]
-    return (*outside, Block(function, (*body[:-1], *pending.values(), body[-1])))
+    outside = [item for step, item in heads.items() if step not in inside | later | {function}]
+    block = Block(function, (*body[:-1], *pending.values(), body[-1]))
+    return (*outside, block, *(item for step, item in heads.items() if step in later))

@@ -32,7 +32,9 @@ def describe(rank: int) -> str:
 class Checker:
     """Holds the model's names while its statements are typed one after another."""
 
-    def __init__(self, names: Names, ranks: Mapping[str, int], given: set[str], learned: Collection[str]) -> None:
+    def __init__(
+        self, names: Names, ranks: Mapping[str, int], given: Mapping[str, int], learned: Collection[str]
+    ) -> None:
         self.names, self.learned = names, learned
         self.dims: list[Dim] = []
         self.indices = {name: self.dim(name, node.span) for name, node in names.indices.items()}
@@ -41,6 +43,8 @@ class Checker:
         spans = {name: node.span for name, node in (names.defaults | names.inputs).items() if name in given}
         self.inputs = {name: Input(name, self.axes(name, ranks[name], span, True)) for name, span in spans.items()}
         self.variables: dict[str, Variable] = {}
+        self.columns = {name for name in names.indices if name in given and given[name]}  # indices with a data column
+        self._depth = 0  # of subscripts
         self.constants: dict[str, Expr] = {}  # defaults, and bounds that are lengths
         self.shifts: dict[str, list[Expr]] = {}  # of each index, in the statement at hand
         self._slices: dict[tuple[Slice, Dim], Dim] = {}
@@ -72,6 +76,8 @@ class Checker:
                 if elements.base.op == "input":
                     self.inputs[elements.base.value].as_number = True
                 name = split(node)[0]
+                if name in self.columns and not self._depth:
+                    return apply("+", elements, Expr("origin", value=self.indices[name]), span=node.span)
                 return self.variables[name].value_of(elements) if name in self.variables else elements
             case Call():
                 return self._call(node)
@@ -98,7 +104,11 @@ class Checker:
             subscripts = f"{count} subscript{'s' * (count > 1)}"
             message = f"{node.base.span.excerpt} is {describe(base.rank)}{where}, but has {subscripts} here"
             raise ModelError(message, node.span)
-        positions = (self._position(position, dim) for position, dim in zip(node.positions, base.shape, strict=False))
+        self._depth += 1
+        positions = [self._position(position, dim) for position, dim in zip(node.positions, base.shape, strict=False)]
+        self._depth -= 1
+        if base.op == "variable" and len(positions) < base.rank and not base.shape[-1].root.chain:
+            self.variables[base.value].is_vector = True
         return subscript(base, *positions, span=node.span)
 
     def _name(self, node: Name) -> Expr:
@@ -245,7 +255,7 @@ class Checker:
         elements = self.elements(other)
         if elements.base.op == "input":
             self.inputs[elements.base.value].as_text = True
-            return apply(node.function, elements, Expr("text", value=text.value), span=node.span)
+            return apply(node.function, elements, Expr("text", elements.base, value=text.value), span=node.span)
         states = self.variables[elements.variable].states if elements.variable else None
         return apply(node.function, elements, self.state(text, states), span=node.span)
 

@@ -8,6 +8,7 @@ from typing import Any
 import networkx as nx
 import numpy as np
 
+from fgdsl.compiler.semantics.model import TypedModel
 from fgdsl.compiler.semantics.names import Names, reads
 from fgdsl.compiler.semantics.signature import Signature
 from fgdsl.compiler.syntax.tree import Name, Node, Number, Slice, Statement, Subscript, split, summands
@@ -39,6 +40,16 @@ def check_definitions(names: Names, signature: Signature | None) -> list[set[str
         else:
             unsettled += [group] if any(entries[name].gaps for name in group & entries.keys()) else []
     return unsettled
+
+
+def trimmed_variables(names: Names, model: TypedModel) -> set[str]:
+    """The unobserved variables whose one definition skips the ends of an axis."""
+    return {
+        relation.name
+        for relation in model.relations
+        if relation.target is not None and not model.variables[relation.name].observed
+        if is_trimmed(names, relation.name) and not all(index.is_whole for index in relation.plate)
+    }
 
 
 def is_trimmed(names: Names, name: str) -> bool:

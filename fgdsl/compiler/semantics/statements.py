@@ -22,7 +22,7 @@ from fgdsl.runtime import checks
 def type_model(names: Names, signature: Signature, learned: Collection[str]) -> TypedModel:
     given = {entry.name: entry for entry in signature}
     ranks = infer_ranks(names, {entry.name: entry.rank for entry in signature})
-    checker = Checker(names, ranks, set(given), learned)
+    checker = Checker(names, ranks, {entry.name: entry.rank for entry in signature}, learned)
     bounds = [statement for statement in names.statements if statement.kind == "index"]
     for statement in bounds:
         bound = statement.arguments["bound"]
@@ -102,7 +102,11 @@ def _fit(checker: Checker, target: Expr, shape: tuple[Dim, ...], part: Expr, sta
         message = (
             f"{target.text} is {describe(target.rank)} in the data, but {part.text} makes it {describe(len(shape))}"
         )
-        raise ModelError(message, part.span or statement.span, "Check the shapes of the data, and the subscripts.")
+        raise ModelError(
+            message,
+            part.span or statement.span,
+            "Check the shapes of the data: a vector of length 1 needs an axis too.",
+        )
     checker.agree(target.shape, shape, part.span or statement.span)
 
 

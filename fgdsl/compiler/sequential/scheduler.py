@@ -36,7 +36,7 @@ def schedule_chain(roles: Roles, context: Context, graph: nx.MultiGraph, trimmed
     for name in filter(context.arrays.__contains__, context.unknowns.query):
         variable = context.model.variables[name]
         vector = variable.is_vector and not variable.states and time_axis(variable) != len(variable.dims) - 1
-        code = f"sequential.Query({answers._defined(name, context.arrays[name])}{', vector=True' * vector})"
+        code = f"sequential.Query({answers.defined(name, context.arrays[name])}{', vector=True' * vector})"
         factors.append(steps.new(f"{name}_query", code))
         questions.append((name, "np.s_[...]", factors[-1]))
 

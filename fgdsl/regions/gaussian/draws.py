@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -41,19 +42,17 @@ class AtPoint:
 class Sampler:
     """The region under some sites. Unless it is dense, their negative precisions count as 0."""
 
-    def __init__(self, plan: Plan, sites: Sites, belief: Any = None) -> None:
-        """`belief` is the back end's under these sites, if that is at hand."""
+    def __init__(self, plan: Plan, sites: Sites) -> None:
         self.plan, self.form = (
             plan,
             replace(plan.form, queries=tuple(Query(whole(v), False) for v in plan.form.variables)),
         )
-        self._joint = (belief or plan.given(sites)).joint if plan.solver.name == "dense" else None
+        self._joint = getattr(plan.given(sites), "joint", None) if plan.solver.name == "dense" else None
         self._solver: Any = None
         self.sites = {**sites, **plan.fixed_sites}
         if self._joint is None and any((site.precision < 0).any() for site in self.sites.values()):
-            self.sites = {
-                port: _flattened(site, (belief or plan.given(sites)).cavity(port)) for port, site in self.sites.items()
-            }
+            belief = plan.given(sites)
+            self.sites = {port: _flattened(site, belief.cavity(port)) for port, site in self.sites.items()}
 
     def mean(self) -> Values:
         return self._split(self._joint.mean) if self._joint else self._means(self.form, self.sites)
@@ -64,7 +63,7 @@ class Sampler:
             yield self._split(self._joint.mean + self._joint.root @ rng.standard_normal(self._joint.rank))
         while True:
             definitions = (
-                replace(d, mean=Normal(d.mean, d.noise).draw(rng, d.mean.shape)) for d in self.form.definitions
+                replace(d, mean=d.mean + Normal(0.0, d.noise).draw(rng, d.mean.shape)) for d in self.form.definitions
             )
             observations = (
                 replace(o, value=Normal(o.value, o.noise).draw(rng, o.mean.shape)) for o in self.form.observations
@@ -77,8 +76,19 @@ class Sampler:
                 replace(self.form, definitions=tuple(definitions), observations=tuple(observations)), sites
             )
 
+    def sample(self, count: int, rng: Generator) -> dict[str, Floats]:
+        """By name, with the draws first."""
+        if self._joint:
+            numbers = self._joint.mean + rng.standard_normal((count, self._joint.rank)) @ self._joint.root.T
+            return {variable.name: values for variable, values in self._split(numbers).items()}
+        each = list(islice(self.draws(rng), count))
+        return {variable.name: np.array([values[variable] for values in each]) for variable in self.form.variables}
+
     def _split(self, numbers: Floats) -> Values:
-        return {v: numbers[start : start + v.size].reshape(v.shape) for v, start in self.form.starts.items()}
+        return {
+            v: numbers[..., start : start + v.size].reshape(numbers.shape[:-1] + v.shape)
+            for v, start in self.form.starts.items()
+        }
 
     def _means(self, form: Form, sites: Sites) -> Values:
         renewed = self._solver.renewed(form) if hasattr(self._solver, "renewed") else None

@@ -1,0 +1,122 @@
+"""Draws from a model, and from its posterior."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from fgdsl.arrays import MEMORY_LIMIT, Array
+from fgdsl.compiler.driver import compile_model
+from fgdsl.compiler.graph.unknowns import FAMILIES, find_unknowns
+from fgdsl.compiler.loading import load
+from fgdsl.compiler.semantics.names import Names
+from fgdsl.compiler.semantics.request import Request
+from fgdsl.compiler.semantics.signature import Signature, signature_of
+from fgdsl.compiler.semantics.statements import type_model
+from fgdsl.compiler.simulation import compile_simulation
+from fgdsl.errors import Error, OptionError
+from fgdsl.runtime import sampling
+from fgdsl.runtime.columns import Data
+from fgdsl.runtime.forward import Drawn, Draws
+from fgdsl.runtime.interface import Interface
+from fgdsl.runtime.options import Options
+from fgdsl.runtime.results import Discrete, Posterior
+
+
+def simulate(
+    names: Names, data: Data, query: tuple[str, ...] | None, count: int, rng: np.random.Generator
+) -> dict[str, Array]:
+    _require_count(count)
+    return _forward(names, data, query, None, Draws(count, rng, {}, {}))
+
+
+def sample(
+    names: Names, request: Request, data: Data, posterior: Posterior, wanted: Sequence[str], count: int, rng: Any
+) -> dict[str, Array]:
+    """Regions and parameters come first, then what node rules gave, and last what no evidence depends on."""
+    _require_count(count)
+    rng = np.random.default_rng(Options().but({"rng": rng}).rng)
+    if request.task == "filter":
+        raise Error("filtered beliefs have no joint distribution; use infer")
+    if 8 * count * sum(posterior[name].mean.size for name in wanted) > MEMORY_LIMIT:
+        raise Error(f"{count:,} draws of {', '.join(wanted)} are too many for memory; name fewer with query=")
+    if posterior.draws.keys() >= set(wanted):
+        chosen = rng.permutation(np.arange(max(count, size := len(np.concatenate(posterior.draws[wanted[0]])))) % size)[
+            :count
+        ]
+        return {name: np.concatenate(posterior.draws[name])[chosen] for name in wanted}
+
+    data = data.including(posterior.params) if posterior.params else data
+    model = type_model(names, signature_of(names, data), ())
+    needed = find_unknowns(model, wanted, False)
+    given = sampling.joint(posterior, count, rng)
+    fitted = [name for name in model.variables if name in needed.latent & needed.fitted and name not in given]
+    for name in fitted:
+        is_alone = model.variables[name].values in FAMILIES or not model.variables[name].states or not given
+        if is_alone and name in posterior and not _is_folded(posterior, name, given):
+            given[name] = sampling.alone(posterior[name], count, rng)
+    reached = set(wanted).union(
+        *(r.reads for r in needed.relations if r.name in needed.predicted or r.name not in needed.fitted)
+    )
+    if rest := [name for name in fitted if name not in given and name in reached]:
+        given |= _conditional(names, data, given, rest, rng)
+    return _forward(names, data, tuple(wanted), frozenset(given), Draws(count, rng, given, {}))
+
+
+def _is_folded(posterior: Posterior, name: str, given: Mapping[str, Array]) -> bool:
+    """Whether it is a Normal variable that a site took in, and that depends on what is drawn already."""
+    estimate = getattr(posterior[name], "estimate", None)
+    return bool(given) and hasattr(estimate, "draw") and estimate.draw is None  # type: ignore[union-attr]
+
+
+def _conditional(
+    names: Names, data: Data, given: Mapping[str, Array], rest: list[str], rng: np.random.Generator
+) -> dict[str, Array]:
+    """Infer the rest anew for each draw of what is given. Then its elements are independent."""
+    count = len(next(iter(given.values()), ()))
+    if not count:
+        raise Error(f"drawing needs {', '.join(rest)} in the query of infer")
+    drawn = _run(names, data, tuple(given), frozenset(given), Draws(count, rng, given, {}))
+    found: dict[str, list[Array]] = {name: [] for name in rest}
+    for number in range(count):
+        own = data.including({name: each._replace(values=each.values[number]).named() for name, each in drawn.items()})
+        posterior = _inference(names, signature_of(names, own), tuple(rest))(own)
+        for name, belief in posterior.items():
+            found[name].append(belief.draw_codes(rng) if isinstance(belief, Discrete) else belief.draw(rng))
+    return {name: np.array(each) for name, each in found.items()}
+
+
+def _forward(
+    names: Names, data: Data, query: tuple[str, ...] | None, given: frozenset[str] | None, draws: Draws
+) -> dict[str, Array]:
+    return {name: each.named() for name, each in _run(names, data, query, given, draws).items()}
+
+
+def _run(
+    names: Names, data: Data, query: tuple[str, ...] | None, given: frozenset[str] | None, draws: Draws
+) -> dict[str, Drawn]:
+    interface = _simulation(names, signature_of(names, data), query, given)
+    arrays, lengths = interface.bind(data)
+    function: Any = interface.function
+    with np.errstate(all="ignore"):
+        return function(*arrays, lengths, draws)
+
+
+@lru_cache(32)
+def _simulation(
+    names: Names, signature: Signature, query: tuple[str, ...] | None, given: frozenset[str] | None
+) -> Interface:
+    return load(compile_simulation(names, signature, query, given))
+
+
+@lru_cache(8)
+def _inference(names: Names, signature: Signature, query: tuple[str, ...]) -> Interface:
+    return load(compile_model(names, signature, Request(query=query), {}).source)
+
+
+def _require_count(count: Any) -> None:
+    if not isinstance(count, int | np.integer) or count < 1:
+        raise OptionError(f"the number of draws must be a whole number from 1 up, not {count!r}")
