@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import os
+import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -12,11 +13,30 @@ from itertools import pairwise
 from typing import Any, TypeVar
 
 import numba
+from numba.core import event
 
 T = TypeVar("T")
 U = TypeVar("U")
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class _Notice(event.Listener):
+    """Says once, in a terminal or a notebook, why a first run is slow."""
+
+    is_due = True
+
+    def on_start(self, started: Any) -> None:
+        if self.is_due and started.data["dispatcher"].py_func.__module__.startswith("fgdsl."):
+            self.is_due = False
+            if "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty()):
+                print("fgdsl: compiling kernels, which takes a few seconds; later runs reuse them", file=sys.stderr)
+
+    def on_end(self, ended: Any) -> None:
+        pass
+
+
+event.register("numba:compile", _Notice())
 
 
 def kernel(function: Callable[..., Any], *, inline: bool = False) -> Any:

@@ -100,7 +100,13 @@ def result(posterior: Posterior) -> Mode:
         name: chosen(belief.probs.argmax(axis=-1), belief.states) if isinstance(belief, Discrete) else belief.mean
         for name, belief in posterior.items()
     }
-    mode = Mode(values, posterior.log_evidence, {}, normalised=posterior.normalised)
+    mode = Mode(
+        values,
+        posterior.log_evidence,
+        {},
+        {name: belief.along for name, belief in posterior.items()},
+        normalised=posterior.normalised,
+    )
     for part in ("converged", "iterations", "back_ends", "history", "remarks"):
         setattr(mode, part, getattr(posterior, part))
     mode.approximations = ["The maximum is found by ascent, so it may be a local one."]

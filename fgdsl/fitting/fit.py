@@ -89,7 +89,7 @@ class _Fit:
         else:
             climb = self._best_start(State(values, {}))
             climb.advance(self.options.max_fit_iterations, self._em_is_slow)
-            trial, history, converged = climb.sweep, climb.history, climb.converged
+            trial, history, converged = climb.sweep, climb.history, climb.converged or not problem.is_variational
         if problem.learned:
             trial, converged = self._optimised(ascent.settled(trial) if isinstance(trial, Sweep) else trial, history)
             converged &= not _has_collapsed(problem, trial)

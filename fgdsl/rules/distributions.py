@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,8 @@ from fgdsl.arrays import Array, Floats, Shape
 from fgdsl.errors import DataError, InferenceError
 from fgdsl.rules import normal, plates
 from fgdsl.tracing import LOG_COMPLEMENT, LOG_DET, Traced, plain, statistic, xlog, xlog_complement
+
+_LOG_FACTORIALS = special.gammaln(np.arange(256) + 1.0)
 
 
 class Law:
@@ -121,8 +124,10 @@ class Logit(Binary):
     a: Any
 
     def log_density(self, value: Any) -> Floats:
-        odds = (2.0 * value - 1) * self.a
-        return np.minimum(odds, 0) - np.log1p(np.exp(-np.abs(odds)))
+        against = (1 - 2.0 * value) * self.a
+        if np.max(plain(against), initial=0) < 700:  # beyond it, exp overflows
+            return -np.log1p(np.exp(against))
+        return np.minimum(-against, 0) - np.log1p(np.exp(-np.abs(against)))
 
 
 @dataclass
@@ -138,6 +143,8 @@ class Categorical(Law):
 
 
 def _log_factorial(count: Any) -> Floats:
+    if isinstance(count, np.ndarray) and count.dtype.kind == "i" and not np.count_nonzero(count >> 8):
+        return _LOG_FACTORIALS.take(count)
     return special.gammaln(count + 1.0)
 
 
@@ -162,8 +169,8 @@ class LogPoisson(Law):
     log_rate: Any
 
     def log_density(self, value: Any) -> Floats:
-        linear = value * self.log_rate
-        if np.isnan(linear).any():  # no events at a rate of 0
+        linear = (1.0 * value) * self.log_rate
+        if math.isnan(np.vdot(plain(linear), plain(linear))):  # no events at a rate of 0
             linear = np.where(value == 0, 0.0, linear)
         return linear - np.exp(self.log_rate) - _log_factorial(value)
 

@@ -123,7 +123,7 @@ def _pair_indexes(fields: Sequence[Field], columns: dict[str, Column], lengths: 
                 f"{subscripts[0]} holds positions along {axis}, but {leader} has numbers of its own as its index; "
                 f"use .to_numpy() for positions, or make {subscripts[0]} a categorical for labels"
             )
-        extent.index = None if _counted(order) else order
+        extent.index = order
 
 
 def _are_rearranged(first: Any, *others: Any) -> bool:

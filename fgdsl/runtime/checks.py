@@ -75,9 +75,10 @@ def subscript(value: Any, length: int, name: str) -> Integers:
 
 def defined(log_weights: Any, name: str) -> Floats:
     """A table of log weights."""
+    log_weights = np.asarray(log_weights, dtype=float)
     if not np.max(log_weights, initial=-np.inf) < np.inf:
         raise DataError(f"the weight of `{name}` is negative, infinite or undefined for some states")
-    return np.asarray(log_weights, dtype=float)
+    return log_weights
 
 
 def _simplex(value: Floats, name: str) -> Floats:

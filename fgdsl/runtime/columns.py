@@ -78,6 +78,16 @@ class Data:
         }
         return data
 
+    def keyed_like(self, name: str, values: Any, labels: list[Any]) -> Any:
+        """New values for a name, as a dict, Series or DataFrame if it came as one. `labels` orders their axes."""
+        if name not in self.names:
+            return values
+        source = self._source[self.names[name]]
+        keys = [own if order is None else order for own, order in zip(self[name].keys, labels, strict=False)]
+        if keys and not self[name].keyed:
+            return type(source)(values, *keys).reindex_like(source)
+        return _nested(values, keys)
+
     def repeat(self, names: Container[str], count: int) -> None:
         """Make columns of the scalars among these names."""
         for name in self.names:
@@ -94,6 +104,10 @@ class Data:
             except (TypeError, ValueError, OverflowError) as error:
                 raise DataError(f"{name} is not an array of numbers or labels: {error}") from None
         return self._columns[name]
+
+
+def _nested(values: Any, keys: list[Labels]) -> Any:
+    return {key: _nested(row, keys[1:]) for key, row in zip(keys[0], values, strict=True)} if keys else values
 
 
 def _column(value: Any) -> Column:

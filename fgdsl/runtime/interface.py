@@ -14,7 +14,7 @@ from fgdsl.errors import ConvergenceWarning
 from fgdsl.runtime import binding
 from fgdsl.runtime.axes import Axis, Lengths
 from fgdsl.runtime.columns import Data
-from fgdsl.runtime.fields import Field, Observed
+from fgdsl.runtime.fields import Field, Observed, Positions
 from fgdsl.runtime.options import Options
 from fgdsl.runtime.results import Result
 
@@ -34,6 +34,7 @@ class Interface:
         self.function, self.fields, self.axes, self.options = function, fields, axes, Options().but(options)
         self._used = {field.name for field in fields}
         self._observed = [field.name for field in fields if isinstance(field, Observed)]
+        self._evidence = self._observed or [field.name for field in fields if isinstance(field, Positions)]
         self._refuse_slips = lru_cache(8)(partial(binding.refuse_slips, open_names=unobserved, conditioned=conditioned))
 
     def ignored(self, data: Data) -> tuple[str, ...]:
@@ -53,6 +54,10 @@ class Interface:
         with np.errstate(all="ignore"):  # log(0) is a weight like any other, and checks refuse what is undefined
             result = self.function(*arrays, lengths, settings)
         result.lengths, result.observed, result.ignored = lengths, list(self._observed), list(ignored)
+        result.observations = {name: data[name].values for name in self._evidence}
+        for field in (field for field in self.fields if field.name in result.params):
+            labels = [each.labels for each in lengths.along(*field.axes)]
+            result.params[field.name] = data.keyed_like(field.name, result.params[field.name], labels)
         if not result.converged:
             remedy = "draws" if getattr(result, "draws", None) else "max_iterations"
             message = f"stopped after {result.iterations} iterations without converging; raise {remedy}"

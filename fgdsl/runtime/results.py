@@ -11,7 +11,7 @@ import numpy as np
 from fgdsl.arrays import Array, Floats, Integers
 from fgdsl.errors import Error, InferenceError, closest
 from fgdsl.runtime import report
-from fgdsl.runtime.axes import Lengths
+from fgdsl.runtime.axes import Along, Lengths
 from fgdsl.runtime.beliefs import Discrete, Real
 
 __all__ = ["Discrete", "Mode", "Posterior", "Real", "chosen"]
@@ -56,6 +56,7 @@ class Result(Mapping[str, T], Generic[T]):
         self.normalised = normalised  # if not, `factor` or a bare `in` leaves the model's total weight unknown
         self.lengths = Lengths()
         self.observed: list[str] = []
+        self.observations: dict[str, Array] = {}  # or, with constraints alone, who met whom
         self.ignored: list[str] = []
         self.params: dict[str, Any] = {}  # the learned inputs
         self.history: list[float] = []  # the objective of a fit, at the start and after each iteration
@@ -87,9 +88,9 @@ class Result(Mapping[str, T], Generic[T]):
         """Without the solved regions."""
         return self.__dict__ | {"regions": [], "parts": None, "origin": None}
 
-    def to_frame(self) -> Any:
+    def to_frame(self, name: str | None = None, level: float = 0.95) -> Any:
         """A pandas DataFrame with a row for each element."""
-        return self._display("frames").to_frame(self)
+        return self._display("frames").to_frame(self, name, level)
 
     def plot(self, name: str | None = None, ax: Any = None) -> Any:
         return self._display("plots").plot(self, name, ax)
@@ -181,10 +182,15 @@ class Mode(Result[Array]):
     """The most probable value of each variable. `max_marginals` are log weights, computed on first use."""
 
     def __init__(
-        self, values: dict[str, Array], log_joint: float, max_marginals: dict[str, Callable[[], Floats]], **account: Any
+        self,
+        values: dict[str, Array],
+        log_joint: float,
+        max_marginals: dict[str, Callable[[], Floats]],
+        axes: dict[str, Sequence[Along]],
+        **account: Any,
     ) -> None:
         super().__init__({name: np.asarray(value)[()] for name, value in values.items()}, **account)
-        self.log_joint = float(log_joint)
+        self.log_joint, self.axes = float(log_joint), axes
         self.max_marginals: Mapping[str, Floats] = _Lazy(max_marginals)
 
     def __repr__(self) -> str:

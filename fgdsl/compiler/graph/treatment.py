@@ -73,6 +73,7 @@ def _treat(model: TypedModel, query: Collection[str], request: Request) -> Treat
     def attempt(names: Collection[str], tangents: bool) -> Treated:
         fixed = {name: replace(model.variables[name], observed=True) for name in (*names, *points)}
         unknowns = find_unknowns(replace(model, variables=model.variables | fixed), query, maximise)
+        unknowns = replace(unknowns, learned=frozenset(request.learn))
         on_grid, at_point = ((), (*points, *names)) if maximise else (tuple(names), tuple(points))
         unknowns, nodes = classify(replace(unknowns, gridded=on_grid, points=at_point), tangents, maximise)
         _refuse_equalities(nodes, unknowns)

@@ -34,6 +34,7 @@ class Unknowns:
     second: frozenset[str] = (
         frozenset()
     )  # the real unknowns that are independent of the others, by which products multiply
+    learned: frozenset[str] = frozenset()  # inputs that are fitted
     degree: int = 1  # up to which a polynomial in the real unknowns counts as a projection
 
     @cached_property

@@ -113,6 +113,12 @@ class DiscreteRegion:
 
     def _ports(self, printer: Printer, ports: Sequence[Expr]) -> str:
         def elements(port: Expr) -> str:
+            if port.op in ("total", "parity") and port.args[0].op == "terms":
+                term, *read = port.args[0].args
+                vectors, plate = ", ".join(map(printer.code, read)), tupled(["1"] * (printer.rank + 1))
+                values = self._bind(printer, read, f"tables.states({vectors}, plate={plate})").code(term)
+                mask = "".join(f", mask={printer.truth(mask)}" for mask in port.args[1:])
+                return self.steps.add(port.op, f"tables.{port.op}({values}, {vectors}{mask})")
             if port.op in ("total", "parity"):
                 operands = [printer.code(port.args[0]), *map(printer.truth, port.args[1:])]
                 return self.steps.add(port.op, f"discrete.{port.op}({', '.join(operands)})")
@@ -165,6 +171,8 @@ class DiscreteRegion:
                 return bool(model.variables[part.variable].states) or model.variables[part.variable].values == "count"
             return part.base.op == "input" and model.inputs[part.base.value].into is not None
 
+        if any(port.op == "total" and port.args[0].op == "terms" for port in node.ports):
+            return [], False  # its states may differ from row to row
         parts = node.log_weight.parts(lambda part: part in node.ports or is_key(part) or part.op == "index")
         varying = [part for part in dict.fromkeys(parts) if part not in node.ports]
         return [part for part in varying if part.op != "index"], all(part.op != "index" for part in varying)

@@ -64,7 +64,7 @@ def write_fit(context: Context, factors: Sequence[Node], answers: Outputs) -> st
         flags = {"collapsed": is_exact and unknowns.gridded, "fixed": not (context.has_parameters or is_tied)}
         _refuse_rigid(context, factors if not is_exact else ())
     else:
-        flags = {"variational": parameters or is_tied or (context.method == "ascent" and not context.learned)}
+        flags = {"variational": parameters or is_tied}
     keywords = [f"{key}={_listed(items)}" for key, items in lists.items() if items]
     keywords += [f"{key}=True" for key, holds in flags.items() if holds]
     call = "(\n" + indent("".join(f"{item},\n" for item in (FUNCTION, "options", *keywords)), "    ") + ")"

@@ -50,6 +50,7 @@ class GaussianRegion:
         printer = self.context.printer(node)
         rank = max(node.value.rank, node.mean.rank)
         mean, noise = printer.aligned(printer.finite(node.mean), rank), printer.noise(node.noise, rank)
+        mean = self._named(node, mean)
         if node.defines:
             self.add(f"{node.name}_given", f"gaussian.define({printer.code(node.value)}, {mean}, {noise})")
         else:
@@ -60,12 +61,18 @@ class GaussianRegion:
         if learned := inputs_in(node.mean, node.noise, node.value).intersection(self.context.learned):
             self._add_gradient(node, replace(printer, traced=True), learned)
 
+    def _named(self, node: Gaussian, mean: str) -> str:
+        """A step of its own is left out of a fit's sweeps, unless it reads a parameter."""
+        is_worth_it = self.context.has_fit and node.mean.variables and not node.mean.variable
+        return self.steps.add(f"{node.name}_mean", mean) if is_worth_it else mean
+
     def _add_gradient(self, node: Gaussian, printer: Printer, learned: set[str]) -> None:
         if node.noise is None or self.context.unknowns.gridded or self.context.curves.curves:
             self.context.fitting.differenced |= learned
             return
         rank = max(node.value.rank, node.mean.rank)
-        parts = printer.aligned(node.value, rank), printer.aligned(node.mean, rank), printer.noise(node.noise, rank)
+        mean = self._named(node, printer.aligned(node.mean, rank))
+        parts = printer.aligned(node.value, rank), mean, printer.noise(node.noise, rank)
         factor = self.steps.new(f"{node.name}_factor", f"gradients.Factor({', '.join(parts)})")
         self.parts.append(f"{factor}.query")
         self.context.fitting.messages.append(f"*{factor}.messages({self.belief}.marginal({factor}.query))")

@@ -76,6 +76,7 @@ class Outputs:
         fields += ["normalised=False"] * (bare or any(r.kind == "factor" for r in context.unknowns.relations))
         if self.maximise:
             fields.append(f"max_marginals={mapping({n: c for n, c in self.max_marginals.items() if n in answers})}")
+            fields.append(f"axes={mapping({name: self.axes(context.model.variables[name]) for name in answers})}")
         arguments = "".join(f"\n    {field},".replace("\n\t", "\n    ") for field in fields)
         return fields[1], f"results.{'Mode' if self.maximise else 'Posterior'}({arguments}\n)"
 

@@ -41,8 +41,10 @@ def counts_states(context: Context, node: Prediction) -> bool:
     def is_integer(expr: Expr) -> bool:
         if expr.op == "number":
             return isinstance(expr.value, int)
-        if is_truth(expr) or expr.op == "total" or (expr.variable and context.model.variables[expr.variable].states):
+        if is_truth(expr) or (expr.variable and context.model.variables[expr.variable].states):
             return True
+        if expr.op in ("total", "terms"):
+            return is_integer(expr.args[0])
         operands = (
             expr.args[1:] if expr.op == "ifelse" else expr.args[:1] if expr.op in ("sum", "choose") else expr.args
         )

@@ -21,6 +21,7 @@
 | density              | distribution, value |                           | the log density                             |
 | total, parity        | elements, mask?     |                           | sum and xor over many discrete unknowns     |
 | tangent              | a smooth function   |                           | its tangent, which counts as affine         |
+| terms                | a vector, *ports    |                           | in their place: a function of each element  |
 | bound                |                     | its name                  | a lambda's argument                         |
 
 The rest are the language's operators and functions, with `@` resolved to dot, matvec, vecmat or matmul.

@@ -68,6 +68,10 @@ class Belief:
 
     def counts(self, table: Table) -> Floats:
         """Expected counts, in the shape of the table's log weights."""
+        if table in self._lowered.slots and not self._lowered.counted:
+            number, first = self._lowered.slots[table]
+            if [len(piece.nodes) for piece in self._layout.pieces[number]] == [len(table.ports)]:
+                return self._solution.counts(first).reshape(table.log_weights.shape)
         distinct = prod(table.log_weights.shape[len(table.sizes) :])
         counts = np.zeros((*(len(port.states) for port in table.ports), distinct))
         which = np.arange(distinct).reshape(table.log_weights.shape[len(table.sizes) :])

@@ -18,11 +18,11 @@ from fgdsl.arrays import Array, Floats, Integers
 from fgdsl.kernels import both, split
 from fgdsl.regions.discrete import chain_kernels as kernels
 from fgdsl.regions.discrete.chain_kernels import Chain
-from fgdsl.regions.discrete.form import Block, Exact, Form, Impossible, Options, Scope, Unsuitable, clamp_weights, tally
+from fgdsl.regions.discrete.form import Block, Exact, Form, Impossible, Options, Scope, Unsuitable, clamp_weights
 from fgdsl.regions.discrete.semiring import FINE, LOG, MAX, SCALED
 
 THREADED_WORK = 400_000  # multiplications that are worth a second thread
-LANES = (32, 8, 4, 2, 1)  # vector lengths, each with its own compiled kernels
+LANES = (32, 8, 5, 4, 3, 2, 1)  # vector lengths, each with its own compiled kernels
 CACHED_ENTRIES = 1 << 15
 
 
@@ -179,12 +179,14 @@ class _Passes(Exact):
 class _Sum(_Passes):
     def __init__(self, solver: Solver, mode: int) -> None:
         super().__init__(solver, mode)
+        self.halfway = 0, self.start()  # a position, and the forward message into it
         if solver.form.task == "filter":
             self.store[:], self.ahead = self.one, self.start()
             self.log_scale, status = self.sweep(self.chain, 0, self.length, 1, self.ahead, self.store, True)
             self.check(status)
         else:
             self.inward()
+            self.halfway[1][:], self.halfway = self.ahead, (self.middle, self.halfway[1])
             self.outward()
         total = self.ahead[0, 0]  # the flat table at the end has summed over the last position
         self.log_weight = self.log_scale + float(np.log(total) if mode == SCALED else total)
@@ -196,7 +198,10 @@ class _Sum(_Passes):
     @cached_property
     def _forward(self) -> Floats:
         messages = np.empty_like(self.store)
-        self.sweep(self.chain, 0, self.length, 1, self.start(), messages, False)
+        self.run(
+            partial(self.sweep, self.chain, 0, self.halfway[0], 1, self.start(), messages, False),
+            partial(self.sweep, self.chain, self.halfway[0], self.length, 1, self.halfway[1], messages, False),
+        )
         return messages
 
     def marginals(self) -> Floats:
@@ -218,7 +223,10 @@ class _Sum(_Passes):
     def counts(self, table: int) -> Floats:
         block = self.solver.form.tables[table]
         if len(block.nodes) == 1:
-            return tally(block, self._by_node.take(block.nodes[0], axis=1).transpose(2, 0, 1))
+            positions, counts = self.solver.positions(block.nodes[0]), np.empty(block.log_weights.shape)
+            counts[:] = 0  # fresh zeros would be fresh pages
+            kernels.add_beliefs(self.store, self.solver.form.batch, positions, _plain(block.which), counts)
+            return counts
         return self._pair_beliefs(block.nodes, block.which, block.log_weights.shape[-1])
 
     def _pair_beliefs(self, scope: Scope, slots: Integers, count: int) -> Floats:
@@ -229,11 +237,16 @@ class _Sum(_Passes):
         slots, beliefs = np.broadcast_to(slots, at.shape), np.zeros((count, solver.size, solver.size))
         for rows, out in ((left < right, False), (left > right, True)):
             if rows.any():
-                chosen = (_plain(array if rows.all() else array[:, rows]).ravel() for array in (at, slots))
+                chosen = [_plain(array if rows.all() else array[:, rows]).ravel() for array in (at, slots)]
                 beliefs = beliefs.transpose(0, 2, 1).copy() if out else beliefs
-                kernels.add_pair_beliefs(
-                    self.mode, self.chain, self._forward, self.store, *chosen, self.start(), beliefs
+                add = partial(kernels.add_pair_beliefs, self.mode, self.chain, self._forward, self.store)
+                half = len(chosen[0]) // 2 * (beliefs.size < CACHED_ENTRIES)
+                spare = _aligned(beliefs.shape if half else (0, *beliefs.shape[1:]), 0.0)
+                self.run(
+                    partial(add, *(array[half:] for array in chosen), self.start(), beliefs),
+                    partial(add, *(array[:half] for array in chosen), self.start(), spare),
                 )
+                beliefs[: len(spare)] += spare
                 beliefs = beliefs.transpose(0, 2, 1) if out else beliefs
         return beliefs.transpose(1, 2, 0)
 

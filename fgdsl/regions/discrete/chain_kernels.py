@@ -16,6 +16,7 @@ from fgdsl.regions.discrete.semiring import FINE, LOG, MAX, NEGLIGIBLE, SCALED, 
 LOG_FLOOR = -700.0  # scaled weights that are not 0 are raised to this, so that true zeros can be told apart
 FLOOR = 1e-303  # a little above exp(LOG_FLOOR)
 TINY = 1e-150  # a sum above this is unharmed by what the floor changed
+FEW = 4  # up to this many states, each number of them has its own kernels
 DRIFT = 1e20  # how far a scaled message may stray from 1
 
 
@@ -95,6 +96,26 @@ def shift_tables(tables: Floats, shifts: Floats, floor: float) -> None:
         for k in range(len(table)):
             shifted = table[k] - top
             table[k] = floor if -np.inf < shifted < floor else shifted
+
+
+@fused
+def _states(chain: Chain) -> int:
+    """A constant where there are few, so that the loops over them unroll."""
+    return len(chain.lanes) if len(chain.lanes) <= FEW else chain.singles.shape[1]
+
+
+@intrinsic
+def _room(typing: Any, lanes: Any, spare: Any) -> Any:
+    """For a weight of each state. A few go on the stack, from where the compiler moves them into registers."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        array = context.make_array(spare)(context, builder, arguments[1])
+        if len(lanes) <= FEW:
+            array.data = cgutils.alloca_once(builder, ir.DoubleType(), FEW)
+            array.shape = cgutils.pack_array(builder, [context.get_constant(types.intp, len(lanes))])
+        return array._getvalue()
+
+    return spare(lanes, spare), emit
 
 
 @fused
@@ -188,7 +209,7 @@ def _multiply_logs(mode: int, weights: Floats, pair: Floats, out: Floats, size: 
             out[j] += np.log(total)
 
 
-@nested
+@fused
 def _lost(before: Floats, single: Floats, pair: Floats, after: Floats) -> bool:
     """Whether a state that can be reached has too small a weight to be trusted."""
     for j in range(len(after)):
@@ -207,8 +228,10 @@ def sweep_scaled(
 
     The message into each position is stored, or with `combine` turns the stored one into the marginal.
     """
-    message, weights, after = work[0], work[1], work[2]
-    size, log_scale = len(message), 0.0
+    message, weights = _room(chain.lanes, work[0]), _room(chain.lanes, work[1])
+    after, size, log_scale = _room(chain.lanes, work[2]), _states(chain), 0.0
+    for k in range(size):
+        message[k] = work[0, k]
     for t in range(start, stop, step):
         link = chain.link[t + 1] if step > 0 else chain.link[t] ^ 1
         single, pair, kept = chain.singles[chain.emit[t]], chain.pairs[link], store[t]
@@ -238,7 +261,11 @@ def sweep_scaled(
             log_scale, inverse = log_scale + np.log(total), 1.0 / total
             for k in range(size):
                 after[k] *= inverse
-        message, after = after, message
+        if len(chain.lanes) <= FEW:
+            for k in range(size):
+                message[k] = after[k]
+        else:
+            message, after = after, message
     for k in range(size):
         work[0, k] = message[k]
     return log_scale, FINE
@@ -343,6 +370,18 @@ def draw(mode: int, chain: Chain, forward: Floats, uniforms: Floats, work: Float
 
 
 @borrowing
+def add_beliefs(marginals: Floats, batch: int, positions: Integers, which: Integers, out: Floats) -> None:
+    """Add the marginal at each of a block's positions to its table's column of `out`."""
+    length, step = len(marginals) // batch, np.uintp(which.shape[1] > 1)
+    for copy in range(batch):
+        choice, own = which[min(copy, len(which) - 1)], marginals[copy * length :]
+        for row in range(np.uintp(len(positions))):
+            t, table = np.uintp(positions[row]), np.uintp(choice[row * step])
+            for k in range(np.uintp(len(out))):
+                out[k, table] += own[t, k]
+
+
+@borrowing
 def add_pair_beliefs(
     mode: int,
     chain: Chain,
@@ -354,8 +393,8 @@ def add_pair_beliefs(
     out: Floats,
 ) -> None:
     """Add the belief in positions t - 1 and t, for each t of `at`, to its slot of `out`."""
-    weights, ratio = work[0], work[1]
-    size = len(weights)
+    weights, ratio, size = _room(chain.lanes, work[0]), _room(chain.lanes, work[1]), _states(chain)
+    terms = _room(chain.lanes, work[2])
     for row in range(len(at)):
         t = at[row]
         single, pair, belief = chain.singles[chain.emit[t - 1]], chain.pairs[chain.link[t]], out[slots[row]]
@@ -367,7 +406,9 @@ def add_pair_beliefs(
                 ratio[j] = marginals[t, j] / ratio[j] if ratio[j] > 0 else 0.0
             for i in range(size):
                 for j in range(size):
-                    belief[i, j] += weights[i] * pair[i, j] * ratio[j]
+                    terms[j] = belief[i, j] + weights[i] * pair[i, j] * ratio[j]
+                for j in range(size):
+                    belief[i, j] = terms[j]
         else:
             for i in range(size):
                 weights[i] = forward[t - 1, i] + single[i]
