@@ -27,6 +27,7 @@ LAYERS = [
     "draws",
     "program",
     "model",
+    "display",
     "cli",
 ]
 

@@ -7,6 +7,7 @@ import json
 import zipfile
 import zlib
 from collections import Counter
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -22,11 +23,11 @@ ARRAYS = (".npy", ".alist")
 FORMATS = (*TABLES, ".parquet", ".json", ".npz", *ARRAYS)
 
 
-def read_named(path: PathLike) -> dict[str, Any]:
+def read_named(path: PathLike, labels: Collection[str] = ()) -> dict[str, Any]:
     """A table's columns, or the keys of a JSON object or an .npz file. A JSON list of objects is a table."""
     extension = _extension(path)
     if extension in TABLES:
-        return tables.read_columns(path)
+        return tables.read_columns(path, labels)
     if extension == ".parquet":
         return _read_parquet(path)
     content = None if extension in ARRAYS else read_array(path) if extension == ".json" else _read_numpy(path)

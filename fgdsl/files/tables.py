@@ -10,7 +10,7 @@ import csv
 import re
 import tempfile
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -59,12 +59,18 @@ class Table:
         return Table(self.path, self.rows[count:], self.lines[count:], self.gaps)
 
 
-def read_columns(path: PathLike) -> dict[str, Array]:
-    """The columns by the names in the header."""
+class Columns(dict[str, Array]):
+    """Columns by name, with the line of the file on which each row begins."""
+
+    lines: Sequence[int] = ()
+
+
+def read_columns(path: PathLike, labels: Collection[str] = ()) -> Columns:
+    """The columns by the names in the header. Those named in `labels` are text as it stands, even NA or 1001."""
     table = _read_table(path, named=True)
     if all(_is_value(cell) for cell in table.rows[0] if cell):
         raise table.error(0, f"the columns have no names; add a header, or name the whole file, as in NAME={path}")
-    return _columns(table, header=True, gaps_may_be_data=False)
+    return _columns(table, header=True, gaps_may_be_data=False, labels=labels)
 
 
 def read_matrix(path: PathLike) -> Array:
@@ -193,7 +199,7 @@ def _has_header(table: Table) -> bool:
     raise table.error(0, f"cannot tell if {words[0]!r} is a header or a label; bind the file by its columns' names")
 
 
-def _columns(table: Table, header: bool, gaps_may_be_data: bool) -> dict[str, Array]:
+def _columns(table: Table, header: bool, gaps_may_be_data: bool, labels: Collection[str] = ()) -> Columns:
     width = _width(table)
     for line, size in table.gaps:
         if table.lines[0] < line < table.lines[-1] and (width == 1 or (gaps_may_be_data and size >= width)):
@@ -209,7 +215,13 @@ def _columns(table: Table, header: bool, gaps_may_be_data: bool) -> dict[str, Ar
         if count > 1:
             raise table.error(0, f"{count} columns are named {name!r}")
     commas = any(_decimal_marks(column) == [","] for column in cells if "," in "".join(column))
-    columns = {names[column]: _typed(cells[column], body, commas) for column in kept}
+    columns = Columns()
+    for column in kept:
+        if names[column] in labels:
+            columns[names[column]] = np.array([cell or None for cell in cells[column]], dtype=object)
+        else:
+            columns[names[column]] = _typed(cells[column], body, commas)
+    columns.lines = body.lines
     if len(body.rows) > 1 and any(map(TOTAL.fullmatch, body.rows[-1])) and any(map(_ends_in_sum, columns.values())):
         raise body.error(-1, "this row totals the others and would be read as data; delete it")
     return columns

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 
@@ -24,18 +25,33 @@ def listed(names: Sequence[str]) -> str:
     return ", ".join(map(printable, names[:20])) + f" and {len(names) - 20} more" * (len(names) > 20)
 
 
-def beliefs(answers: Mapping[str, Real | Discrete]) -> Iterator[str]:
-    """One table of means and deviations, and one of probabilities."""
+def plain(state: object) -> object:
+    """A state as the model wrote it: 3, not 3.0."""
+    return int(state) if isinstance(state, float) and state.is_integer() and abs(state) < 2**53 else state
+
+
+def array(value: Array) -> str:
+    return np.array2string(np.asarray(value), threshold=100, precision=4)
+
+
+def tables(answers: Mapping[str, Real | Discrete]) -> Iterator[list[list[str]]]:
+    """One of means and deviations, and one of probabilities, each under its header."""
     for kind, header in ((Real, ["", "mean", "sd"]), (Discrete, ["", "probabilities"])):
-        rows = [row for name, belief in answers.items() if isinstance(belief, kind) for row in _rows(name, belief)]
-        if rows:
-            yield from _aligned([header, *rows], right=kind is Real)
-            yield ""
+        chosen = {name: belief for name, belief in answers.items() if isinstance(belief, kind)}
+        sampled = any(belief.r_hat is not None for belief in chosen.values())
+        if rows := [row for name, belief in chosen.items() for row in _rows(name, belief)]:
+            yield [header + ["r_hat", "ess"] * sampled, *rows]
+
+
+def beliefs(answers: Mapping[str, Real | Discrete]) -> Iterator[str]:
+    for rows in tables(answers):
+        yield from _aligned(rows)
+        yield ""
 
 
 def values(answers: Mapping[str, Array]) -> Iterator[str]:
     for name, value in answers.items():
-        yield f"{printable(name)} = {np.array2string(np.asarray(value), threshold=100, precision=4)}"
+        yield f"{printable(name)} = {array(value)}"
     yield ""
 
 
@@ -44,12 +60,15 @@ def _rows(name: str, belief: Real | Discrete) -> Iterator[list[str]]:
     shown = count if count <= MOST_ROWS else FIRST_ROWS
     for label, position in islice(belief.elements(name), shown):
         if isinstance(belief, Real):
-            yield [printable(label), *_rounded(belief.mean[position], math.sqrt(belief.var[position]))]
+            cells = _rounded(belief.mean[position], math.sqrt(belief.var[position]))
         else:
             probs = belief.probs[position]
             likeliest = sorted(np.argsort(-probs, kind="stable")[:MOST_STATES])
-            cells = "  ".join(f"{printable(belief.states[k])}: {probs[k]:.4f}" for k in likeliest)
-            yield [printable(label), cells + "  ..." * (len(probs) > MOST_STATES)]
+            shares = "  ".join(f"{printable(plain(belief.states[k]))}: {probs[k]:.4f}" for k in likeliest)
+            cells = [shares + "  ..." * (len(probs) > MOST_STATES)]
+        if belief.r_hat is not None and belief.ess is not None:
+            cells += [f"{belief.r_hat[position]:.3f}", f"{belief.ess[position]:.0f}"]
+        yield [printable(label), *cells]
     if shown < count:
         yield [f"... {count - shown:,} more"]
 
@@ -60,8 +79,16 @@ def _rounded(mean: float, sd: float) -> list[str]:
     return [f"{mean:.{min(max(4, 3 + int(extra)), 15) if sd else 10}g}", f"{sd:.4g}"]
 
 
-def _aligned(rows: list[list[str]], right: bool) -> Iterator[str]:
-    widths = [max(len(row[n]) for row in rows if len(row) > n) for n in range(len(rows[0]))]
-    for name, *cells in rows:
-        padded = (cell.rjust(width) if right else cell for cell, width in zip(cells, widths[1:], strict=False))
-        yield "  ".join([name.ljust(widths[0]), *padded]).rstrip()
+def _width(text: str) -> int:
+    """In a terminal's columns."""
+    return sum(0 if unicodedata.combining(c) else 1 + (unicodedata.east_asian_width(c) in "WF") for c in text)
+
+
+def _aligned(rows: list[list[str]]) -> Iterator[str]:
+    widths = [max(_width(row[n]) for row in rows if len(row) > n) for n in range(len(rows[0]))]
+    for row in rows:
+        padded = (
+            cell + " " * (width - _width(cell)) if title in ("", "probabilities") else cell.rjust(width)
+            for title, cell, width in zip(rows[0], row, widths, strict=False)
+        )
+        yield "  ".join(padded).rstrip()

@@ -1,0 +1,61 @@
+"""Which steps of a schedule are messages, and where in the graph each one travels."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from fgdsl.compiler.schedule.steps import Schedule
+from fgdsl.display.sketch import Factor
+
+_MEANINGS = {  # by the last word of a step's name
+    "given": "the factor that defines {}",
+    "log_weights": "the prior of {}",
+    "seen": "the likelihood of {}",
+    "table": "the factor as a table of weights",
+    "from": "the message to {}",
+    "cavity": "the cavity: the belief from all other factors",
+    "tilted": "the cavity times the factor, matched by a Gaussian",
+    "mean": "the belief that the factor reads",
+    "message": "the variational message",
+    "forward": "the message to {}",
+    "belief": "the prediction of {}",
+}
+_MESSAGE = re.compile(rf"(.+?)_({'|'.join(_MEANINGS)})(?:(?<=from)_.+|_\d+)?")
+_SOLUTION = re.compile(r"\w*plan\w*\.\w+\(options|\w*loop\w*\.belief$")
+
+
+@dataclass(frozen=True)
+class Message:
+    """With no `factor`, it is all the messages within a region, which is solved jointly."""
+
+    number: int
+    legend: str
+    repeated: bool
+    factor: Factor | None = None
+    on_target: bool = False  # else it is on the edges that the factor reads
+    forward: bool = False  # from what is read to what is defined
+
+
+def messages(schedule: Schedule, factors: Sequence[Factor], observed: set[str]) -> Iterator[Message]:
+    """Numbered as `fgdsl explain` numbers them. Steps that only check or arrange data are left out."""
+    by_statement = {id(factor.statement): factor for factor in factors}
+    by_name = {factor.statement.name: factor for factor in factors}
+    steps = (entry for item in (*schedule.constants, *schedule.body) for entry in item.flat(0))
+    for number, (step, depth) in enumerate(steps, 1):
+        if step.names and _SOLUTION.match(step.code):
+            yield Message(number, f"{step.names[0]}: all messages within the region, solved jointly", depth > 0)
+        elif step.names and (match := _MESSAGE.fullmatch(step.names[0])):
+            name, role = match[1], match[2]
+            factor = by_name.get(name) if role == "forward" else by_statement.get(id(step.heading))
+            if factor is None:
+                continue
+            legend = f"{step.names[0]}: {_MEANINGS[role].format(name)}"
+            defines = factor.target is not None and factor.target.name not in observed
+            if role in ("cavity", "mean"):
+                yield Message(number, legend, depth > 0, factor, forward=True)
+            elif role in ("given", "forward", "belief") or (defines and role in ("table", "log_weights")):
+                yield Message(number, legend, depth > 0, factor, on_target=True, forward=True)
+            elif role != "log_weights" and factor.parents:
+                yield Message(number, legend, depth > 0, factor)

@@ -1,0 +1,1 @@
+"""The example models, which are installed as fgdsl.examples."""
