@@ -147,6 +147,27 @@ def denoising(rng, n):
     return {"y": image ^ (rng.random(image.shape) < 0.1), "flip": 0.1, "J": 1.0}
 
 
+def clusters(rng, points, count):
+    """Points in well separated clusters, and the cluster of each."""
+    labels = rng.permutation(points) % count
+    return 20 * np.column_stack([labels % 5, labels // 5]) + rng.normal(size=(points, 2)), labels
+
+
+def similarities(x):
+    S = -((x[:, None] - x) ** 2).sum(axis=2)
+    np.fill_diagonal(S, np.median(S))
+    return S
+
+
+def affinity_propagation(rng, n):
+    return {"S": similarities(clusters(rng, round(n**0.5), 5)[0])}
+
+
+def matching(rng, n):
+    workers = round(n**0.5)
+    return {"W": rng.random((workers, workers + workers // 2))}
+
+
 def _classes(rng, n):
     x = rng.normal(size=(n, 2))
     return x, x @ [1.0, -0.7] + rng.normal(size=n) > 0
@@ -169,6 +190,6 @@ def probit_pools(rng, n):
 MAKERS = (
     *(hmm, hmm_poisson, hmm_gaussian, hmm_previous_state, hmm_second_order, hmm_factorial, hmm_time_varying),
     *(hmm_sequences, hmm_concatenated, diagnosis, ldpc, convolutional, turbo, ising, denoising),
-    *(probit_labellers, probit_pools),
+    *(affinity_propagation, matching, probit_labellers, probit_pools),
 )
 EXAMPLES = {"sprinkler": lambda rng, n: {"wet": True}} | {maker.__name__: maker for maker in MAKERS}

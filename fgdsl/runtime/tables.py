@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from fgdsl.arrays import MEMORY_LIMIT, Array, Integers, Shape
+from fgdsl.arrays import MEMORY_LIMIT, Array, Integers, Mask, Shape
 from fgdsl.errors import InferenceError
 from fgdsl.regions import discrete
 from fgdsl.regions.discrete.factors import Elements, Site, Together
 
 SAMPLED = 4096  # rows in which a short range of values is likely to show in full
+SHORT = 24  # bits, up to which all joint states of a sum's terms may be listed
 COPIES = 4  # of a table, that computing it may take
 
 
@@ -22,6 +23,36 @@ class _Block(Together):
     """Elements with axes of their own, whose joint states make one axis of a table."""
 
     own: Shape
+
+
+@dataclass(eq=False)
+class _Summed(Together):
+    """A vector whose joint states make one axis of a table, and stand for the sum of its terms."""
+
+    values: Array  # (states, *plate, terms)
+
+    @property
+    def states(self) -> Array:
+        sums = np.zeros((1, *self.values.shape[1:-1]), self.values.dtype)
+        for term in np.moveaxis(self.values, -1, 0):
+            sums = (sums[:, None] + term).reshape(len(sums) * len(term), *term.shape[1:])
+        return sums
+
+
+def total(values: Array, *vectors: Elements, mask: Mask | None = None) -> Elements | Together:
+    """The sum of terms with these values: by partial sums if they are whole numbers and that takes smaller tables."""
+    if len(vectors) == 1:
+        states, width = len(values), vectors[0].shape[-1]
+        whole = bool((np.abs(values) < 2**31).all() and (values % 1 == 0).all())
+        sums = 1 + width * float(values.max(initial=0) - values.min(initial=0))
+        if not whole or (width * math.log2(states) < min(math.log2(1 + width * states * sums**2), SHORT)):
+            terms = values if mask is None else np.where(mask, values, 0)
+            return _Summed(vectors[0], np.broadcast_to(terms, (*terms.shape[:-1], width)))
+    return discrete.total_of(values, *vectors, mask=mask)
+
+
+def parity(values: Array, *vectors: Elements, mask: Mask | None = None) -> Elements:
+    return discrete.parity(discrete.function(values % 2 == 1, *vectors, states=np.arange(2)), mask)
 
 
 def together(elements: Elements, axes: int) -> Together:
@@ -34,14 +65,18 @@ def states(*ports: Elements | Together, plate: Shape) -> list[Array]:
     bits, widest, shapes = 0.0, 1, []
     for number, port in enumerate(ports, 1):
         own = port.own if isinstance(port, _Block) else ()
-        bits += math.prod(own) * math.log2(len(_elements(port).states) or 1)
+        count = port.elements.shape[-1] if isinstance(port, Together) else 1
+        bits += count * math.log2(len(_elements(port).states) or 1)
         widest = max(widest, math.prod(own))
-        shapes.append((-1,) + (1,) * (len(ports) - number + len(plate)) + own)
+        rows = port.values.shape[1:-1] if isinstance(port, _Summed) else (1,) * len(plate)
+        shapes.append((-1,) + (1,) * (len(ports) - number) + rows + own)
     if bits > math.log2(MEMORY_LIMIT / (8 * COPIES * max(math.prod(plate), widest))):
         names = ", ".join(dict.fromkeys(_elements(port).variable.name for port in ports))
         raise InferenceError(
             f"a table over {names} would have 2^{bits:.0f} states for each of {math.prod(plate):,} rows, which is too "
             "large for memory; split the statement into ones that each read fewer unknowns"
+            + ", or round the terms of its sum to whole numbers"
+            * any(isinstance(port, _Summed) for port in ports)
         )
     return [port.states.reshape(shape) for port, shape in zip(ports, shapes, strict=True)]
 

@@ -141,7 +141,8 @@ def test_maxima_are_exact_on_trees(scale):
         for c, copy in enumerate(copies):
             assert solution.log_weight == pytest.approx(sum(copy.logs.max() for copy in copies))
             assert copy.log_weight_of(solution.best()[c]) == pytest.approx(copy.logs.max())
-            assert_allclose(solution.marginals()[c], copy.max_marginals(), atol=1e-8)
+            others = sum(other.logs.max() for other in copies if other is not copy)
+            assert_allclose(solution.marginals()[c], copy.max_marginals() + others, atol=1e-8)
 
 
 def test_a_decoded_configuration_is_possible_and_has_the_stated_weight():

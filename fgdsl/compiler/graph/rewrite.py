@@ -13,12 +13,14 @@ from fgdsl.compiler.semantics.expressions import (
     Index,
     Plate,
     apply,
+    is_truth,
     subscript,
     terms,
     whole,
 )
+from fgdsl.compiler.semantics.learned import inputs_in
 from fgdsl.compiler.semantics.model import Relation
-from fgdsl.compiler.syntax.vocabulary import DISTRIBUTIONS
+from fgdsl.compiler.syntax.vocabulary import DISTRIBUTIONS, ELEMENTWISE
 from fgdsl.errors import ModelError
 
 
@@ -93,11 +95,46 @@ def _is_port(expr: Expr, unknowns: Unknowns) -> bool:
     return expr.variable in unknowns.discrete and all(map(unknowns.is_known, expr.positions))
 
 
+def _summed(expr: Expr, unknowns: Unknowns) -> Expr | None:
+    """The vector that is added up, if each of its terms reads only its own element of some vectors of unknowns."""
+    vector = apply("*", *expr.args) if expr.op == "dot" else expr.args[0]
+    if vector.rank != 1 or not _is_termwise(vector, unknowns):
+        return None
+    if _is_port(vector, unknowns):
+        return vector
+    read = dict.fromkeys(vector.parts(lambda part: _is_port(part, unknowns)))
+    if len(read) > 1 and expr.op != "odd" and not _is_whole(vector, unknowns):
+        return None
+    return Expr("terms", vector, *read, shape=vector.shape, span=vector.span)
+
+
+def _is_termwise(expr: Expr, unknowns: Unknowns) -> bool:
+    if unknowns.is_known(expr):
+        return unknowns.learned.isdisjoint(inputs_in(expr)) and not expr.contains(lambda part: part.op == "bound")
+    if expr.rank != 1:
+        return False
+    if _is_port(expr, unknowns):
+        return True
+    is_lookup = expr.op == "subscript" and unknowns.is_known(expr.base) and len(expr.positions) == expr.base.rank
+    is_local = is_lookup or expr.op in ELEMENTWISE or expr.op in ("position", "xor")
+    return is_local and all(_is_termwise(arg, unknowns) for arg in expr.args)
+
+
+def _is_whole(expr: Expr, unknowns: Unknowns) -> bool:
+    """Whether its values are whole numbers for any data."""
+    if expr.op in ("+", "-", "*", "neg", "abs"):
+        return all(_is_whole(arg, unknowns) for arg in expr.args)
+    if expr.base.op == "array":
+        return bool((expr.base.value.values % 1 == 0).all())
+    return is_truth(expr) or _is_port(expr, unknowns) or (expr.op == "number" and isinstance(expr.value, int))
+
+
 def _with_ports(expr: Expr, unknowns: Unknowns) -> Expr:
     if unknowns.discrete.isdisjoint(expr.variables) or _is_port(expr, unknowns):
         return expr
-    if expr.op in ("sum", "odd") and _is_port(expr.args[0], unknowns) and expr.args[0].rank == 1:
-        return Expr("total" if expr.op == "sum" else "parity", *expr.args, span=expr.span)
+    if expr.op in ("sum", "odd", "dot") and (summed := _summed(expr, unknowns)):
+        mask = () if expr.op == "dot" else expr.args[1:]
+        return Expr("parity" if expr.op == "odd" else "total", summed, *mask, span=expr.span)
     if expr.op == "over":
         hint = "Declare its states with `in`, or write the expression out on whole vectors."
         raise ModelError(f"{expr.text} depends on discrete unknowns, and cannot be used as a vector", expr.span, hint)

@@ -13,6 +13,7 @@ from math import exp, inf, log, log1p
 import numpy as np
 
 from fgdsl.arrays import Floats
+from fgdsl.kernels import inlined
 from fgdsl.regions.discrete.semiring import NEGLIGIBLE, nested
 
 
@@ -30,19 +31,19 @@ def count_messages(bits: int, table: Floats, place: int, up: Floats, down: Float
     most = bits
     while most > 0 and table[place + most] == -inf:
         most -= 1
-    level, width = 0, 1
-    while width < bits:
-        _pass_level(up, down, level, width, bits, most, maximise, False)
-        level, width = level + 2 * bits, 2 * width
-    for entry in range(level + 2 * bits):
+    depth = 0
+    while 1 << depth < bits:
+        depth += 1
+    root, total = 2 * bits * depth, -inf
+    for entry in range(root):
         down[entry] = -inf
-    total = -inf
+    for count in range(bits + 1):
+        down[root + count] = table[place + count]
+    for step in range(2 * depth):
+        level = min(step, 2 * depth - 1 - step)
+        _pass_level(up, down, 2 * bits * level, 1 << level, bits, most, maximise, step >= depth)
     for count in range(most + 1):
-        down[level + count] = table[place + count]
-        total = _plus(total, table[place + count] + (up[level + count] if bits else 0.0), maximise)
-    while width > 1:
-        level, width = level - 2 * bits, width // 2
-        _pass_level(up, down, level, width, bits, most, maximise, True)
+        total = _plus(total, table[place + count] + (up[root + count] if bits else 0.0), maximise)
     return total
 
 
@@ -52,7 +53,7 @@ def _plus(a: float, b: float, maximise: bool) -> float:
     return high if maximise or not low - high > NEGLIGIBLE else high + log1p(exp(low - high))
 
 
-@nested
+@inlined
 def _pass_level(
     up: Floats, down: Floats, level: int, width: int, bits: int, most: int, maximise: bool, downward: bool
 ) -> None:
@@ -63,7 +64,8 @@ def _pass_level(
         size, best = min(2 * width, bits - first), 0
         for count in range(min(size, most) + 1):
             if size <= width:
-                up[both + count], down[left + count] = up[left + count], down[both + count]
+                up[both + count] = up[left + count]
+                down[left + count] = down[both + count] if downward else -inf
                 continue
             least, last = max(0, count + width - size), min(count, width)  # ones on the left
             best = max(best, least)
@@ -71,9 +73,6 @@ def _pass_level(
             while best < last and up[left + best + 1] + up[right + count - best - 1] > peak:
                 best += 1
                 peak = up[left + best] + up[right + count - best]
-            if (maximise and not downward) or (downward and down[both + count] == -inf):
-                up[both + count] = up[both + count] if downward else peak
-                continue
             low, high, total = max(best - 1, least), min(best + 1, last), 0.0
             while low > least and up[left + low] + up[right + count - low] > peak + reach:
                 low -= 1
@@ -84,7 +83,7 @@ def _pass_level(
                 if downward:
                     down[a] = _plus(down[a], down[both + count] + up[b], maximise)
                     down[b] = _plus(down[b], down[both + count] + up[a], maximise)
-                else:
+                elif not maximise:
                     total += exp(min(up[a] + up[b] - peak, 0.0))
             if not downward:
-                up[both + count] = peak + log(total)
+                up[both + count] = peak if maximise else peak + log(total)

@@ -68,6 +68,8 @@ class Times(NamedTuple):
 
 
 NEVER = np.iinfo(np.intp).max
+LOOPY_SUM = "loopy belief propagation: the marginals are approximate, and the evidence is Bethe's estimate"
+LOOPY_MAXIMUM = "loopy max-product: the configuration may not be the best one, and its max-marginals are estimates"
 
 
 @dataclass(eq=False)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import reduce
 from math import prod
 from typing import NamedTuple
 
@@ -76,6 +77,7 @@ class Layout:
         for variable, split in zip(variables, self.variables, strict=True):
             self.runs.append(Run(first, prod(split.row_shape), len(variable.states)))
             first += self.runs[-1].length
+        self._wholes: dict[int, Integers] = {}
         place = {variable: number for number, variable in enumerate(variables)}
         self.pieces = [
             [] if isinstance(factor, Across) else self._pieces(factor, plate, place)
@@ -84,8 +86,12 @@ class Layout:
 
     def nodes(self, port: Elements, variable: int) -> Integers:
         """The port's nodes, in an array that broadcasts to its shape and has length 1 along the batch axes."""
-        split = self.variables[variable]
-        return _flat(port, split.others, self.runs[variable].first)
+        axes, first = self.variables[variable].others, self.runs[variable].first
+        if port.picked is not None:
+            return _flat(port, axes, first)
+        if variable not in self._wholes:
+            self._wholes[variable] = _flat(port, axes, first)
+        return self._wholes[variable]
 
     def copies(self, port: Elements, variable: int) -> Integers:
         """The copy that each of the port's elements lies in."""
@@ -113,17 +119,22 @@ def _flat(port: Elements, axes: Axes, first: int) -> Integers:
 def _merge_repeats(nodes: Scope, rows: Integers | None, ports: Sequence[Elements]) -> list[Piece]:
     arity = len(nodes)
     pairs = [(i, j) for j in range(arity) for i in range(j) if ports[i].variable is ports[j].variable]
-    repeats = [(i, j) for i, j in pairs if (nodes[i] == nodes[j]).any()]
+    repeats = [(i, j, same) for i, j in pairs if (same := nodes[i] == nodes[j]).any()]
     if not repeats:
         return [Piece(nodes, rows, tuple(range(arity)))]
-    earliest = np.repeat(np.arange(arity)[:, None], len(nodes[0]), axis=1)
-    for i, j in reversed(repeats):
-        earliest[j, nodes[i] == nodes[j]] = i
-    pieces, left = [], np.arange(len(nodes[0]))
+    repeating = reduce(np.logical_or, (same for _, _, same in repeats))
+    left, plain = np.flatnonzero(repeating), ~repeating
+    earliest = np.repeat(np.arange(arity)[:, None], len(left), axis=1)
+    for i, j, same in reversed(repeats):
+        earliest[j, same[left]] = i
+    pieces = []
+    if len(left) < len(plain):
+        scope = tuple(port[plain] for port in nodes)
+        pieces.append(Piece(scope, np.flatnonzero(plain) if rows is None else rows[plain], tuple(range(arity))))
     while len(left):
-        pattern = earliest[:, left[0]]
-        alike = (earliest[:, left] == pattern[:, None]).all(axis=0)
-        chosen, left = left[alike], left[~alike]
+        pattern = earliest[:, 0]
+        alike = (earliest == pattern[:, None]).all(axis=0)
+        chosen, left, earliest = left[alike], left[~alike], earliest[:, ~alike]
         kept, merged = np.unique(pattern, return_inverse=True)
         scope = tuple(nodes[port][chosen] for port in kept)
         pieces.append(Piece(scope, chosen if rows is None else rows[chosen], tuple(merged.tolist())))

@@ -16,7 +16,7 @@ from numpy.random import Generator
 from fgdsl.arrays import MEMORY_LIMIT, Floats, Integers
 from fgdsl.errors import InferenceError
 from fgdsl.kernels import CORES, split
-from fgdsl.regions.discrete.form import Block, Form, Impossible, Options, draw_states, tally
+from fgdsl.regions.discrete.form import LOOPY_MAXIMUM, LOOPY_SUM, Block, Form, Impossible, Options, draw_states, tally
 from fgdsl.regions.discrete.loopy_decoding import decode
 from fgdsl.regions.discrete.loopy_graph import Graph
 from fgdsl.regions.discrete.loopy_iteration import Messages, iterate
@@ -85,12 +85,10 @@ class Solution:
         for impossible in filter(None, split(solve_chunks, len(self._chunks))):
             raise impossible
         self.log_weight = float(self._log_weights.sum())
+        if form.task == "max":
+            self._marginals += self.log_weight
         self.converged, self.iterations = bool(self._converged.all()), int(self._iterations.max())
-        self.approximations: tuple[str, ...] = (
-            "loopy max-product: the configuration may not be the best one, and its max-marginals are estimates"
-            if form.task == "max"
-            else "loopy belief propagation: the marginals are approximate, and the evidence is Bethe's estimate",
-        )
+        self.approximations: tuple[str, ...] = (LOOPY_MAXIMUM if form.task == "max" else LOOPY_SUM,)
 
     def _solve(self, chunk: int, earlier: list[Run] | None) -> list[Run]:
         weights = Weights(self._graph, self._blocks, self._chunks[chunk])
@@ -118,7 +116,7 @@ class Solution:
             copy = messages.weights.copies[c]
             states, log_weight = decode(messages.weights, c, beliefs[c], in_logs, converged=self._converged[copy])
             self._best[copy], self._log_weights[copy] = states, log_weight
-            self._marginals[copy] = beliefs[c] + log_weight
+            self._marginals[copy] = beliefs[c]
 
     def marginals(self) -> Floats:
         return self._marginals

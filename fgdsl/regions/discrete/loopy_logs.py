@@ -53,8 +53,6 @@ class Scratch(NamedTuple):
     fresh: Floats
     ahead: Floats
     behind: Floats
-    up: Floats
-    down: Floats
 
 
 class Logs:
@@ -74,8 +72,9 @@ class Logs:
         self._all = Copy(weights.evidence, places, logs, plain, peaks, spreads, weights.odd, *weights.counts, *state)
         width = np.diff(wiring.slots[wiring.starts]).max(initial=0) + 2
         stacks = np.empty((2, width + 2 * wiring.entries.max(initial=0)))
-        bits = max((len(counts.log_weights) for counts in self.graph.form.counts), default=0)
-        self._scratch = Scratch(*np.empty((3, width)), *stacks, *workspace(bits))
+        self._scratch = Scratch(*np.empty((3, width)), *stacks)
+        bits = [len(counts.log_weights) for counts in self.graph.form.counts]
+        self._tree = workspace(max(bits)) if bits else None  # with None, the code for counts is not compiled
         self._shifts = np.zeros(count)
         self._refresh(np.arange(count))
 
@@ -86,7 +85,9 @@ class Logs:
         return self
 
     def sweep(self, active: Integers, damping: Floats, iteration: int) -> None:
-        _sweep(self.graph.wiring, self._all, self._scratch, active, self.graph.schedule, self.maximise, damping)
+        _sweep(
+            self.graph.wiring, self._all, self._scratch, self._tree, active, self.graph.schedule, self.maximise, damping
+        )
         self._refresh(active)
 
     def _refresh(self, active: Integers) -> None:
@@ -114,7 +115,7 @@ class Logs:
         """Each copy's Σ log Z(factor) + Σ (1 − degree) log Z(node)."""
         wiring = self.graph.wiring
         factors = np.empty(len(self.probs))
-        _factor_terms(wiring, self._all, self._scratch, self.maximise, factors)
+        _factor_terms(wiring, self._all, self._scratch, self._tree, self.maximise, factors)
         if (factors == -inf).any():
             raise Impossible(int(self.weights.copies[factors.argmin()]))
         peaks = np.maximum.reduceat(self.probs, wiring.offsets[:-1], axis=1)  # 1 / Z(node)
@@ -127,7 +128,7 @@ class Logs:
         trail, updated = np.empty((len(zeros) + 1, 3), np.intp), np.zeros(len(graph.wiring.starts), np.intp)
         work = states, marks, trail, updated, np.empty(graph.form.sizes.max())
         plan = *graph.neighbours, self._decision_order(c), SEARCH_UPDATES + SEARCH_SWEEPS * len(graph.wiring.nodes)
-        outcome = _search(graph.wiring, self._all, c, self._scratch, *plan, self.maximise, *work)
+        outcome = _search(graph.wiring, self._all, c, self._scratch, self._tree, *plan, self.maximise, *work)
         self.zeros[c] = zeros
         if outcome == EXHAUSTED:
             raise Impossible(int(self.weights.copies[c]))
@@ -284,25 +285,26 @@ def _oppose(cavity: Floats, fresh: Floats, bit: int, odd: int, log_odds: float) 
 
 
 @inlined
-def _count_messages(degree: int, table: Floats, place: int, scratch: Scratch, maximise: bool) -> float:
+def _count_messages(degree: int, table: Floats, place: int, scratch: Scratch, tree: Floats, maximise: bool) -> float:
     """Gives the count's log weight. A bit that is certain only shifts the table, and is told nothing."""
-    cavity, fresh, free = scratch.cavity, scratch.fresh, 0
+    cavity, fresh, up, down = scratch.cavity, scratch.fresh, tree[0], tree[1]
+    free = np.intp(0)  # a literal would compile the tree twice
     for bit in range(degree):
-        scratch.up[2 * free], scratch.up[2 * free + 1] = cavity[2 * bit], cavity[2 * bit + 1]
+        up[2 * free], up[2 * free + 1] = cavity[2 * bit], cavity[2 * bit + 1]
         place += cavity[2 * bit] == -inf
         free += min(cavity[2 * bit], cavity[2 * bit + 1]) > -inf
-    total, free = count_messages(free, table, place, scratch.up, scratch.down, maximise), 0
+    total, done = count_messages(free, table, place, up, down, maximise), 0
     for bit in range(degree):
         if min(cavity[2 * bit], cavity[2 * bit + 1]) > -inf:
-            fresh[2 * bit], fresh[2 * bit + 1] = scratch.down[2 * free], scratch.down[2 * free + 1]
-            free += 1
+            fresh[2 * bit], fresh[2 * bit + 1] = down[2 * done], down[2 * done + 1]
+            done += 1
         else:
             fresh[2 * bit] = fresh[2 * bit + 1] = 0.0 if total > -inf else total
     return total
 
 
 @nested
-def _propose(wiring: Wiring, copy: Copy, scratch: Scratch, factor: int, maximise: bool) -> float:
+def _propose(wiring: Wiring, copy: Copy, scratch: Scratch, tree: Floats | None, factor: int, maximise: bool) -> float:
     """Fill `scratch` with the factor's cavities, at peak 0, and its new messages. Gives the log scale left out."""
     first, last = wiring.starts[factor], wiring.starts[factor + 1]
     slots, cavity, fresh = wiring.slots, scratch.cavity, scratch.fresh
@@ -321,9 +323,9 @@ def _propose(wiring: Wiring, copy: Copy, scratch: Scratch, factor: int, maximise
         spread += peak - least
     if scale == -inf:
         fresh[:width] = -inf
-    elif factor >= len(copy.places) + len(copy.odd):
+    elif tree is not None and factor >= len(copy.places) + len(copy.odd):
         place = copy.count_places[factor - len(copy.places) - len(copy.odd)]
-        scale += _count_messages(last - first, copy.count_logs, place, scratch, maximise)
+        scale += _count_messages(last - first, copy.count_logs, place, scratch, tree, maximise)
     elif factor >= len(copy.places):
         _check_messages(last - first, np.intp(copy.odd[factor - len(copy.places)]), scratch, maximise)
     else:
@@ -343,6 +345,7 @@ def _sweep(
     wiring: Wiring,
     copies: Copy,
     scratch: Scratch,
+    tree: Floats | None,
     active: Integers,
     schedule: Integers,
     maximise: bool,
@@ -353,7 +356,7 @@ def _sweep(
     for c in active:
         copy = _select(copies, c)
         for factor in schedule:
-            _propose(wiring, copy, scratch, factor, maximise)
+            _propose(wiring, copy, scratch, tree, factor, maximise)
             base = slots[wiring.starts[factor]]
             for edge in range(wiring.starts[factor], wiring.starts[factor + 1]):
                 shift, peak = wiring.offsets[wiring.nodes[edge]] - slots[edge], -inf
@@ -402,14 +405,16 @@ def _refresh(wiring: Wiring, copies: Copy, active: Integers, all_probs: Floats, 
 
 
 @borrowing
-def _factor_terms(wiring: Wiring, copies: Copy, scratch: Scratch, maximise: bool, totals: Floats) -> None:
+def _factor_terms(
+    wiring: Wiring, copies: Copy, scratch: Scratch, tree: Floats | None, maximise: bool, totals: Floats
+) -> None:
     """Σ log Z(factor), each from the factor's first cavity and new message."""
     cavity, fresh = scratch.cavity, scratch.fresh
     for c in range(len(totals)):
         copy, total = _select(copies, c), 0.0
         for factor in range(len(wiring.starts) - 1):
             first, last, term = wiring.starts[factor], wiring.starts[factor + 1], -inf
-            scale = _propose(wiring, copy, scratch, factor, maximise)
+            scale = _propose(wiring, copy, scratch, tree, factor, maximise)
             for state in range(wiring.slots[first + 1] - wiring.slots[first]):
                 term = _plus(term, cavity[state] + fresh[state], LOG_SUM)
             if factor >= len(copy.places) + len(copy.odd):  # a count's weight is all in its scale
@@ -428,6 +433,7 @@ def _search(
     copies: Copy,
     c: int,
     scratch: Scratch,
+    tree: Floats | None,
     node_starts: Integers,
     factors: Integers,
     order: Integers,
@@ -463,7 +469,7 @@ def _search(
                 continue
             updated[factors[k]] = time = time + 1
             budget -= 1 + (wiring.starts[factors[k] + 1] - wiring.starts[factors[k]]) // 8
-            _propose(wiring, copy, scratch, factors[k], maximise)
+            _propose(wiring, copy, scratch, tree, factors[k], maximise)
             for edge in range(wiring.starts[factors[k]], wiring.starts[factors[k] + 1]):
                 other, slot = wiring.nodes[edge], wiring.slots[edge] - wiring.slots[wiring.starts[factors[k]]]
                 alive = False

@@ -102,7 +102,7 @@ class Lowered:
             else:
                 self.definitions[result] = each.chain()
         absorbed = {table for each in self.counted.values() for table in each.tables}
-        return [*(item for item in items if item not in absorbed), *self.counted]
+        return [*(item for item in items if item not in absorbed and type(item) is not Total), *self.counted]
 
     def _form(self, task: Task) -> Form:
         layout = self.layout

@@ -1,8 +1,9 @@
 """The back end for maxima over bits that are tied by "at most a few" counts: selections, assignments, coverings.
 
 A bit is a *leaf* if it lies in one count and one pairwise table, and otherwise a *hub*. A count with its leaves is a
-*star*, a tree that is one factor on hubs. Max-product runs between stars and hubs with one number for each message. All
-stars are updated at once, with damping that grows with the hubs' degree; updates in sequence would favour the first.
+*star*, a tree that is one factor on hubs. Max-product runs between stars and hubs with one number for each message.
+Stars with leaves are updated all at once, with damping that grows with the hubs' degree: in sequence, all would follow
+the first one's choice. Bare counts converge sooner in sequence.
 
 Given the hubs, the stars are independent and solved exactly. So the same messages, with the hubs held fixed, tell what
 flipping each hub would gain, and a local search over flips and exchanges finishes the answer.
@@ -11,18 +12,21 @@ flipping each hub would gain, and a local search over flips and exchanges finish
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import reduce
 from math import log2
 
 import numpy as np
 
-from fgdsl.arrays import Floats, Integers
+from fgdsl.arrays import Array, Floats, Integers
 from fgdsl.kernels import split
 from fgdsl.regions.discrete import stars_kernels as kernels
 from fgdsl.regions.discrete.counting import workspace
-from fgdsl.regions.discrete.form import Block, Exact, Form, Options, Solution, Unsuitable
+from fgdsl.regions.discrete.form import LOOPY_MAXIMUM, Block, Exact, Form, Options, Solution, Unsuitable
 from fgdsl.regions.discrete.stars_kernels import Messages, Scratch, Stars
 
 MOST_ONES = 32  # that a count may allow
+DAMPING_IN_SEQUENCE = 0.2
+PATIENCE = 10  # iterations, at least
 THREADED_EDGES = 50_000
 ROUNDS = 20  # of the local search, at most
 EQUAL = np.array([[0.0, -np.inf, -np.inf, 0.0]])  # the link to a hub that is itself a bit of the count
@@ -35,7 +39,7 @@ class Solver:
         if not plain or not bits or any(len(block.nodes) > 2 for block in form.tables):
             raise Unsuitable
         self.form, self.blocks = form, [_contiguous(block) for block in form.tables]
-        self.nodes = _joined([counts.nodes for counts in form.counts])
+        self.nodes = _frozen(reduce(np.append, (counts.nodes for counts in form.counts)))
         starts = np.cumsum(np.concatenate([[0], *(np.diff(counts.starts) for counts in form.counts)]))
         tables, odds = self._count_tables(np.diff(starts)), self._odds()
         self.hubs, links, *of_nodes = self._hubs_and_links()
@@ -61,9 +65,7 @@ class Solver:
         return loopy.Solver(self.form).solve(options, sites)
 
     def log_weight_of(self, states: Integers) -> float:
-        ones = np.add.reduceat(states[self.nodes], self.stars.starts[:-1], dtype=np.intp)
-        tables = self.stars.tables
-        total = tables[np.arange(len(tables)), np.minimum(ones, tables.shape[1] - 1)].sum()
+        total = kernels.weigh_counts(self.stars.starts, self.nodes, self.stars.tables, states)
         for nodes, log_weights, which in self.blocks:
             total += kernels.weigh(nodes[0], nodes[-1], log_weights, which, states)
         return float(total)
@@ -110,9 +112,7 @@ class Solver:
 
 
 class _Solution(Exact):
-    approximations = (
-        "loopy max-product: the configuration may not be the best one, and its max-marginals are estimates",
-    )
+    approximations = (LOOPY_MAXIMUM,)
 
     def __init__(self, solver: Solver, options: Options) -> None:
         self.solver, self.stars = solver, solver.stars
@@ -135,14 +135,22 @@ class _Solution(Exact):
     def _propagate(self, options: Options) -> None:
         """Until the hubs' decisions have stood for as long as damping takes to act, and break no constraint."""
         solver = self.solver
-        step = 1 / log2(2 * max(solver.degrees.max(), 2)) if options.damping is None else 1 - options.damping
-        patience, steady = 3 + round(0.5 / step), 0
+        damping = 1 - 1 / log2(2 * max(solver.degrees.max(), 2)) if solver.has_leaves else DAMPING_IN_SEQUENCE
+        step = 1 - (damping if options.damping is None else options.damping)
+        patience, steady = max(PATIENCE, round(0.5 / step)), 0
         jitter = np.random.default_rng(0).random(len(solver.hubs))  # tied hubs would swing together for ever
-        missing = solver.evidence + 1e-12 * solver.scale * jitter  # evidence fades in, as if it were a message
-        self.beliefs, self.on = np.zeros(len(solver.hubs)), np.zeros(len(solver.hubs), np.bool_)
+        evidence = solver.evidence + 1e-12 * solver.scale * jitter
+        self.beliefs = beliefs = np.zeros_like(evidence) if solver.has_leaves else evidence
+        self.on = np.zeros(len(beliefs), np.bool_)
         for iteration in range(1, options.max_iterations + 1):
-            self.beliefs += step * missing + self._sweep(self.loose, self.beliefs, step, False)
-            missing *= 1 - step
+            if solver.has_leaves:  # the hubs' evidence fades in, as if it were a message
+                beliefs += (
+                    self._sweep(self.loose, beliefs, step, False) + step * (1 - step) ** (iteration - 1) * evidence
+                )
+            else:
+                kernels.sweep(
+                    self.stars, self.loose, self.scratch, 0, len(self.stars.tables), beliefs, beliefs, step, False
+                )
             steady = steady + 1 if np.array_equal(self.on, self.beliefs > 0) else 0
             self.on, self.iterations = self.beliefs > 0, iteration
             if (options.tol > 0 and steady % patience == 0 and steady) or iteration == options.max_iterations:
@@ -221,13 +229,14 @@ class _Solution(Exact):
 
 def _contiguous(block: Block) -> Block:
     """In the one layout that the kernels are compiled for, with one axis of entries."""
-    which, *nodes = (np.require(array, np.intp, ["C", "W"]) for array in (block.which[0], *block.nodes))
-    log_weights = block.log_weights.reshape(2 ** len(nodes), -1)
-    return Block(tuple(nodes), np.require(log_weights, np.float64, ["C", "W"]), which)
+    log_weights = _frozen(block.log_weights.reshape(2 ** len(block.nodes), -1))
+    return Block(tuple(map(_frozen, block.nodes)), log_weights, _frozen(block.which[0]))
 
 
-def _joined(parts: list[Integers]) -> Integers:
-    return np.concatenate(parts) if len(parts) > 1 else np.require(parts[0], np.intp, ["C", "W"])
+def _frozen(array: Array) -> Array:
+    view = np.ascontiguousarray(array).view()
+    view.flags.writeable = False
+    return view
 
 
 def _largest(values: Floats) -> float:

@@ -68,6 +68,17 @@ def weigh(left: Integers, right: Integers, log_weights: Floats, which: Integers,
 
 
 @borrowing
+def weigh_counts(starts: Integers, nodes: Integers, tables: Floats, states: Array) -> float:
+    total = 0.0
+    for star in range(len(tables)):
+        ones = 0
+        for edge in range(np.uintp(starts[star]), np.uintp(starts[star + 1])):
+            ones += states[np.uintp(nodes[edge])]
+        total += tables[star, min(ones, tables.shape[1] - 1)]
+    return total
+
+
+@borrowing
 def link(
     left: Integers, right: Integers, which: Integers, first: int, is_hub: Mask, hub_of: Array, link_of: Array
 ) -> bool:
