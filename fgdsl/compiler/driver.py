@@ -58,7 +58,7 @@ def compile_model(names: Names, signature: Signature, request: Request, options:
         return Compiled(model, graph, steps, generate(context, steps, open_names, options))
 
     def step_by_step() -> Compiled:
-        roles = assign(find_unknowns(model, query, False), request)
+        roles = assign(model, query, request)
         return compiled(roles.unknowns, stages(roles), partial(schedule_chain, roles))
 
     if is_asked(request):

@@ -27,10 +27,10 @@ class RowPrinter(Printer):
         if expr not in self.bound and expr.op == "^" and expr.args[1] not in (number(2), number(3)):
             base, power = (self.aligned(arg, expr.rank, ATOM) for arg in expr.args)
             return f"(1.0 * {base}) ** {power}", POWER
-        if expr not in self.bound and expr.op == "subscript" and self.varies(expr.base):
-            if all(position.op == "number" for position in expr.positions):
-                key = ["...", *map(self.code, expr.positions), *[":"] * expr.rank]
-                return f"{self.code(expr.base, ATOM)}[{', '.join(key)}]", ATOM
+        is_literal = {position.op for position in expr.positions} == {"number"}
+        if expr not in self.bound and is_literal and self.varies(expr.base):
+            key = ["...", *map(self.code, expr.positions), *[":"] * expr.rank]
+            return f"{self.code(expr.base, ATOM)}[{', '.join(key)}]", ATOM
         return super()._print(expr)
 
     def _check(self, expr: Expr) -> tuple[str, int]:

@@ -9,10 +9,11 @@ from fgdsl.compiler.graph import rewrite
 from fgdsl.compiler.graph.laws import law_of
 from fgdsl.compiler.graph.nodes import Node, Tie
 from fgdsl.compiler.graph.projections import is_affine, projections
-from fgdsl.compiler.graph.unknowns import Unknowns
-from fgdsl.compiler.schedule.context import Request
+from fgdsl.compiler.graph.treatment import MOST_GRIDDED
+from fgdsl.compiler.graph.unknowns import Unknowns, find_unknowns
 from fgdsl.compiler.semantics.expressions import Expr, apply, is_truth, subscript
-from fgdsl.compiler.semantics.model import Relation, Variable
+from fgdsl.compiler.semantics.model import Relation, TypedModel, Variable
+from fgdsl.compiler.semantics.request import Request
 from fgdsl.compiler.syntax.tree import Name
 from fgdsl.errors import ModelError
 from fgdsl.message_types import Mixture, Particles
@@ -60,9 +61,49 @@ def is_switching(unknowns: Unknowns, nodes: Sequence[Node]) -> bool:
     return chained and not _obstacle(unknowns)
 
 
-def assign(unknowns: Unknowns, request: Request) -> Roles:
+def assign(model: TypedModel, query: Sequence[str], request: Request) -> Roles:
+    unknowns = _found(model, query)
+    _check_request(unknowns, request)
     particles, mixtures = request.having(Particles), request.having(Mixture)
-    for name in (*particles, *mixtures):
+    if particles:
+        method = max(particles.values(), key=lambda each: each.count)
+        return _with_particles(method, "as asked", unknowns, frozenset(particles))
+    scalars = sorted(name for name in unknowns.parameters if not unknowns.variables[name].dims)
+    if 0 < len(scalars) <= MOST_GRIDDED and request.task == "infer":
+        unknowns = min(unknowns, _found(model, query, scalars), key=lambda each: bool(_obstacle(each)))
+    if obstacle := _obstacle(unknowns):
+        relation, reason = obstacle
+        if mixtures:
+            message = f"Gaussian mixture messages arrive here, but this {reason}"
+            hint = f'Use messages={{"{next(iter(mixtures))}": fgdsl.Particles()}}.'
+            raise ModelError(message, relation.source.span, hint)
+        return _with_particles(Particles(), f"since `{relation.source.text}` {reason}", unknowns, frozenset())
+    if not unknowns.discrete:
+        return Roles(None, "since the noise is Gaussian and the means are smooth", unknowns, unknowns.real)
+    why = "as asked" if mixtures else f"since the chain is Gaussian given {', '.join(sorted(unknowns.discrete))}"
+    asked = max(mixtures.values(), key=lambda each: each.components, default=Mixture())
+    return Roles(asked, why, unknowns, unknowns.real)
+
+
+def _found(model: TypedModel, query: Sequence[str], gridded: Sequence[str] = ()) -> Unknowns:
+    """Each part of a conjunction is a constraint of its own, and an abbreviation used as a vector is an unknown."""
+
+    def parts(relation: Relation) -> list[Relation]:
+        if relation.kind != "constrain" or relation.value.op != "and":
+            return [relation]
+        return [each for side in relation.value.args for each in parts(replace(relation, value=side))]
+
+    fixed = {name: replace(model.variables[name], observed=True) for name in gridded}
+    unknowns = find_unknowns(replace(model, variables=model.variables | fixed), query, False)
+    wholes = (part for r in unknowns.relations for part in r.value.parts(lambda part: part.op == "over"))
+    if spelled := {part.text.partition("[")[0] for part in wholes if not unknowns.is_known(part)} & model.abbreviations:
+        return _found(replace(model, abbreviations=model.abbreviations - spelled), query, gridded)
+    relations = tuple(part for relation in unknowns.relations for part in parts(relation))
+    return replace(unknowns, relations=relations, gridded=tuple(gridded))
+
+
+def _check_request(unknowns: Unknowns, request: Request) -> None:
+    for name, _ in request.messages:
         if name not in unknowns.latent:
             hint = f"Name one of {', '.join(sorted(unknowns.latent))} in messages=."
             raise ModelError(f"no messages pass through {name}", unknowns.variables[name].span, hint)
@@ -73,23 +114,9 @@ def assign(unknowns: Unknowns, request: Request) -> Roles:
         lack = "run most_probable" if has_chain(unknowns) else "run where no unknown depends on an earlier step"
         raise ModelError(f"Particles and Mixture messages cannot {lack}", hint="Leave them out of messages=.")
     for relation in unknowns.relations:
-        _require_prior(relation, unknowns)
-    if particles:
-        method = max(particles.values(), key=lambda each: each.count)
-        return _with_particles(method, "as asked", unknowns, frozenset(particles))
-    if obstacle := _obstacle(unknowns):
-        relation, reason = obstacle
-        if mixtures:
-            name = next(iter(mixtures))
-            message = f"Gaussian mixture messages arrive here, but this {reason}"
-            raise ModelError(message, relation.source.span, f'Use messages={{"{name}": fgdsl.Particles()}}.')
-        return _with_particles(Particles(), f"since `{relation.source.text}` {reason}", unknowns, frozenset())
-    if mixtures:
-        return Roles(max(mixtures.values(), key=lambda each: each.components), "as asked", unknowns, unknowns.real)
-    if unknowns.discrete:
-        why = f"since the chain is Gaussian given {', '.join(sorted(unknowns.discrete))}"
-        return Roles(Mixture(), why, unknowns, unknowns.real)
-    return Roles(None, "since the noise is Gaussian and the means are smooth", unknowns, unknowns.real)
+        for name in sorted(relation.reads & unknowns.real - {each.name for each in unknowns.relations}):
+            message = f"{name} arrives here with no prior, which a chain needs to run step by step"
+            raise ModelError(message, relation.source.span, f"Give it one, as in {name} ~ Normal(0, var=100).")
 
 
 def statements(unknowns: Unknowns) -> Iterator[Relation]:
@@ -123,13 +150,6 @@ def _varies(expr: Expr, unknowns: Unknowns) -> bool:
     if expr.op == "variable":
         return expr.value in unknowns.latent - unknowns.discrete and unknowns.variables[expr.value].values != "count"
     return not is_truth(expr) and any(_varies(arg, unknowns) for arg in expr.args[expr.op == "ifelse" :])
-
-
-def _require_prior(relation: Relation, unknowns: Unknowns) -> None:
-    for name in sorted(relation.reads & unknowns.real):
-        if not any(other.name == name for other in unknowns.relations):
-            message, hint = f"{name} arrives here with no prior", f"Give it one, as in {name} ~ Normal(0, var=100)."
-            raise ModelError(f"{message}, which a chain needs to run step by step", relation.source.span, hint)
 
 
 def _is_exact(relation: Relation, law: Expr, unknowns: Unknowns) -> bool:
@@ -210,5 +230,5 @@ def _needed_whole(relation: Relation, unknowns: Unknowns, gaussian: frozenset[st
     for part in _projected(relation, unknowns, gaussian)[1]:
         if part.variable in gaussian and (part.shape or not unknowns.variables[part.variable].is_vector):
             yield part.variable
-        elif part.contains(lambda inner: inner.op in ("over", "ragged")):
+        elif part.contains(lambda inner: inner.op == "ragged"):
             yield from sorted(part.variables & gaussian)

@@ -7,15 +7,17 @@ from collections.abc import Iterator, Sequence
 import networkx as nx
 
 from fgdsl.compiler.schedule.context import Context
+from fgdsl.compiler.schedule.fitting import write_fit
 from fgdsl.compiler.schedule.functions import per_row
 from fgdsl.compiler.schedule.outputs import Outputs
+from fgdsl.compiler.schedule.predictions import counts_states
 from fgdsl.compiler.schedule.printer import Printer, quoted, tupled
 from fgdsl.compiler.schedule.steps import FUNCTION, Schedule
 from fgdsl.compiler.semantics.expressions import Expr
 from fgdsl.compiler.sequential.printer import RowPrinter
 from fgdsl.compiler.sequential.roles import Roles, nonlinear_names, time_axis
 from fgdsl.compiler.sequential.stages import STATE, Stage
-from fgdsl.message_types import Mixture, Particles
+from fgdsl.message_types import Particles
 
 
 def schedule_chain(roles: Roles, context: Context, graph: nx.MultiGraph, trimmed: set[str]) -> Schedule:
@@ -26,50 +28,74 @@ def schedule_chain(roles: Roles, context: Context, graph: nx.MultiGraph, trimmed
     steps.heading = "Unknowns"
     for name, array in context.arrays.items():
         steps.define(array, _unknown(context, name, name in roles.gaussian))
-    factors = [_factor(context, stage) for stage in stages]
-    questions = [
-        (stage.name, f"np.s_[{', '.join(Printer(context, stage.plate).key(stage.target.positions)) or '...'}]", factor)
-        for stage, factor in zip(stages, factors, strict=True)
-        if stage.rule == "Predict" and stage.target
-    ]
-    steps.heading = "The chain"
+    smooths = context.request.task != "filter"
+    belief, factors = steps.reserve("belief"), []
+    for stage in stages:
+        if (
+            stage.rule == "Weigh"
+            and not stage.ports
+            and not any(context.model.variables[n].gaps for n in stage.body.variables)
+        ):
+            context.evidence.append(_known_weight(context, stage))
+            continue
+        factor = _factor(context, stage)
+        is_apart = stage.is_wide and smooths
+        factors += [] if is_apart else [factor]
+        if stage.rule == "Predict" and stage.target:
+            key = f"np.s_[{', '.join(Printer(context, stage.plate).key(stage.target.positions)) or '...'}]"
+            code = f"{belief}.{'over_paths' if is_apart else 'marginal'}({factor})"
+            answers.add_prediction(stage.as_prediction(), key, code)
     for name in filter(context.arrays.__contains__, context.unknowns.query):
-        variable = context.model.variables[name]
+        steps.heading, variable = "Results", context.model.variables[name]
         vector = variable.is_vector and not variable.states and time_axis(variable) != len(variable.dims) - 1
         code = f"sequential.Query({answers.defined(name, context.arrays[name])}{', vector=True' * vector})"
         factors.append(steps.new(f"{name}_query", code))
-        questions.append((name, "np.s_[...]", factors[-1]))
+        answers.add_piece(name, "np.s_[...]", f"{belief}.marginal({factors[-1]})")
 
-    lists = (f"[{', '.join(names)}]" for names in (context.arrays.values(), factors))
-    plan = steps.new("plan", f"sequential.{_method(roles)}{', '.join(lists)}, why={quoted(roles.why)})")
-    belief = steps.new("belief", f"{plan}.{'filter' if context.request.task == 'filter' else 'smooth'}(options)")
-    context.plans.append(plan)
+    steps.heading = "The chain"
+    lists = (f"[{', '.join(names)}]" for names in (factors, context.arrays.values()))
+    timeline = steps.new("timeline", f"sequential.Timeline({', '.join(lists)})")
+    plan = steps.new("plan", _plan(context, roles, timeline))
+    steps.define(belief, f"{plan}.{'smooth' if smooths else 'filter'}(options)")
+    known = list(context.evidence)
+    context.plans.append(f"{belief}.plan")
     context.runs.append(f"{belief}.run")
     context.evidence.append(f"{belief}.run.log_evidence")
     context.notes += _notes(roles, stages)
-    steps.heading = "Results"
-    for name, key, question in questions:
-        answers.add_piece(name, key, f"{belief}.marginal({question})")
+    if context.unknowns.gridded:
+        context.fitting.differenced |= context.learned.keys()
+        return steps.schedule(write_fit(context, [], answers), context.data.values())
     result = f"{belief}.report({answers.result()[1]})"
     if context.learned:
-        result = _learn(context, plan, result, isinstance(roles.method, Particles))
+        evidence = " + ".join([*known, f"{plan}.log_evidence(options)"])
+        result = _learn(context, evidence, result, isinstance(roles.method, Particles))
     return steps.schedule(result, context.data.values())
 
 
-def _method(roles: Roles) -> str:
-    if isinstance(roles.method, Mixture):
-        return f"Mixture({int(roles.method.components)}, "
-    return f"Particles({int(roles.method.count)}, " if roles.method else "SigmaPoints("
+def _known_weight(context: Context, stage: Stage) -> str:
+    printer = context.printer(stage)
+    code = f"sequential.total({quoted(stage.source.text)}, {tupled(printer.shape)}, {printer.code(stage.body)})"
+    return context.steps.new(f"{stage.name}_log_weight", code)
+
+
+def _plan(context: Context, roles: Roles, timeline: str) -> str:
+    arguments = f"{timeline}, why={quoted(roles.why)}"
+    if isinstance(roles.method, Particles):
+        return f"sequential.Particles({int(roles.method.count)}, {arguments})"
+    bent = [quoted(name or "a constraint") for name in nonlinear_names(roles.unknowns)]
+    arguments += f", bent=[{', '.join(bent)}]" * bool(bent)
+    if roles.method:
+        return f"sequential.Mixture({int(roles.method.components)}, {arguments})"
+    is_free = bool(bent) and not (context.request.messages or context.learned or context.unknowns.gridded)
+    return f"sequential.SigmaPoints({arguments}{f', rescue={Particles().count}' * is_free})"
 
 
 def _notes(roles: Roles, stages: Sequence[Stage]) -> Iterator[str]:
     if isinstance(roles.method, Particles):
         return
-    if bent := nonlinear_names(roles.unknowns):
-        yield f"Sigma points stand in for the nonlinear means of {', '.join(name or 'a constraint' for name in bent)}."
-    averaged = [s.name for s in stages if s.rule == "Predict" and not roles.is_linear(s.body)]
+    averaged = [s.name for s in stages if s.rule == "Predict" and (s.is_wide or not roles.is_linear(s.body))]
     for name in dict.fromkeys(averaged):
-        yield f"{name} is averaged over quasi-random draws from the posterior."
+        yield f"{name} is averaged over draws from the posterior."
 
 
 def _unknown(context: Context, name: str, is_gaussian: bool) -> str:
@@ -95,7 +121,7 @@ def _factor(context: Context, stage: Stage) -> str:
     for part in _known_parts(stage.body, stage, context):
         if part.indices:
             names[part] = per_row(printer, part, printer.shape, f"{_stem(part, stage)}_row")
-        elif part.op not in ("number", "text", "range"):
+        elif (part.args[0] if part.op == "check" else part).op not in ("number", "text", "range"):
             constants[part] = Expr("named", value=steps.add(_stem(part, stage), printer.code(part)), shape=part.shape)
     arguments = list(dict.fromkeys(names.values()))
     state = [context.u] * stage.body.contains(STATE.__eq__)
@@ -103,7 +129,9 @@ def _factor(context: Context, stage: Stage) -> str:
     body = _outside(stage.body, names, constants)
     rank = target.rank if target else body.rank
     code = inner.mean_and_noise(body, rank) if stage.rule == "Normal" else inner.code(body)
-    function = steps.add(f"{stage.name}_{_ROLES[stage.rule]}", f"lambda {', '.join([*state, *arguments])}: {code}")
+    function = steps.add(
+        f"{stage.name}_{_ROLES[stage.rule]}", f"lambda{','.join(f' {name}' for name in [*state, *arguments])}: {code}"
+    )
 
     variable = context.model.variables.get(stage.name) if target else None
     own = tupled([printer.code(context.length(dim)) for dim in (target or body).shape])
@@ -112,11 +140,12 @@ def _factor(context: Context, stage: Stage) -> str:
     elif target and variable and variable.observed and (variable.gaps or stage.rule == "Normal"):
         arguments.append(f"seen={per_row(printer, target, printer.shape, f'{stage.name}_row')}")
     elif stage.rule == "Normal":
-        arguments.append(f"seen=np.zeros({plate} + {own}).reshape(-1, *{own})")
+        arguments.append(f"seen=plates.rows(np.zeros({own}), {plate}, axes={rank})")
     if stage.rule == "Normal" and body.args[-1].op == "noise" and body.args[1].args[0].rank >= 2:
         arguments.append("full=True")
     if stage.rule == "Predict" and variable:
         arguments += [f"states={context.state_count(stage.name)}"] if variable.states else [f"own={own}"] * bool(rank)
+        arguments += ["lists_values=True"] * counts_states(context, stage.as_prediction())
     if not stage.defines and (time := _time(stage)):
         arguments.append(f"time={printer.code(time)}")
     hint = "predicted" if stage.rule == "Predict" else "given" if stage.defines else "seen"
@@ -161,11 +190,11 @@ def _time(stage: Stage) -> Expr | None:
     return next((index.expr for index in stage.plate if index.dim.root.chain), None)
 
 
-def _learn(context: Context, plan: str, posterior: str, is_noisy: bool) -> str:
+def _learn(context: Context, evidence: str, posterior: str, is_noisy: bool) -> str:
     steps = context.steps
     steps.heading = "The chain, under one choice of the learned inputs"
     steps.define(["options", *(context.data[name] for name in context.learned)], FUNCTION)
-    for steps.heading, code in {"The evidence": f"{plan}.log_evidence(options)", "Results": posterior}.items():
+    for steps.heading, code in {"The evidence": evidence, "Results": posterior}.items():
         steps.define((), f"yield {code}")
     learned = []
     for name, kind in context.learned.items():

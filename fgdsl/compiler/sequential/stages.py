@@ -8,13 +8,12 @@ from typing import Literal
 from fgdsl.compiler.graph import rewrite
 from fgdsl.compiler.graph.classify import outcome
 from fgdsl.compiler.graph.laws import law_of
-from fgdsl.compiler.graph.nodes import Node
+from fgdsl.compiler.graph.nodes import Node, Prediction
 from fgdsl.compiler.graph.unknowns import Unknowns
 from fgdsl.compiler.semantics.expressions import ZERO, Expr, apply, is_truth
 from fgdsl.compiler.semantics.model import Relation
 from fgdsl.compiler.sequential.roles import Roles, normal_law, statements
 from fgdsl.compiler.syntax.vocabulary import DISTRIBUTIONS
-from fgdsl.errors import ModelError
 
 STATE = Expr("bound", value="state")  # stands for the target, where each of its states is tried
 
@@ -32,6 +31,16 @@ class Stage(Node):
     @property
     def linear(self) -> tuple[Expr, ...]:
         return (self.target, *self.ports) if self.target and self.defines else self.ports
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether it predicts from whole axes of a plate, which no single step holds."""
+        dims = (dim.root for port in self.ports for dim in port.shape)
+        return self.rule == "Predict" and any(dim.chain or (dim.indexed and self.source.kind == "=") for dim in dims)
+
+    def as_prediction(self) -> Prediction:
+        assert self.target
+        return Prediction(self.source, self.plate, self.target, self.body, (), self.ports, "averaged")
 
 
 def stages(roles: Roles) -> list[Stage]:
@@ -91,17 +100,12 @@ def _density(relation: Relation, value: Expr, unknowns: Unknowns) -> Expr:
 
 
 def _stage(rule: str, relation: Relation, body: Expr, unknowns: Unknowns) -> Stage:
-    def ports(expr: Expr) -> list[Expr]:
-        if expr.op == "over" and not unknowns.is_known(expr):
-            message = f"the unknowns in {expr.text} arrive one step at a time, so it cannot be used as a vector"
-            raise ModelError(message, expr.span or relation.source.span, "Write the expression out with subscripts.")
-        if expr.variable in unknowns.latent and all(map(unknowns.is_known, expr.positions)):
-            return [expr]
-        return [port for arg in expr.args for port in ports(arg)]
+    def is_port(expr: Expr) -> bool:
+        return expr.variable in unknowns.latent and all(map(unknowns.is_known, expr.positions))
 
     body = _with_known_subscripts_first(body, unknowns)
     defines = rule != "Predict" and relation.name in unknowns.latent
-    found = tuple(dict.fromkeys(ports(body)))
+    found = tuple(dict.fromkeys(body.parts(is_port)))
     return Stage(relation.source, relation.plate, rule, relation.target, body, found, defines)  # type: ignore[arg-type]
 
 

@@ -4,11 +4,23 @@ The belief at a step is a weighted set of components. Each has point values for 
 rest. A `Mixture` branches and merges them, `Particles` draw and resample them, and `SigmaPoints` needs only one.
 """
 
-from fgdsl.regions.sequential.factors import Choose, Draw, Normal, Predict, Query, Weigh, gaussian, points, states
+from fgdsl.regions.sequential.factors import (
+    Choose,
+    Draw,
+    Normal,
+    Predict,
+    Query,
+    Weigh,
+    gaussian,
+    points,
+    states,
+    total,
+)
 from fgdsl.regions.sequential.learning import learn
 from fgdsl.regions.sequential.mixture import Mixture
 from fgdsl.regions.sequential.particles import Particles
 from fgdsl.regions.sequential.sigma import SigmaPoints
+from fgdsl.regions.sequential.timeline import Timeline
 
 __all__ = [
     "Choose",
@@ -19,9 +31,11 @@ __all__ = [
     "Predict",
     "Query",
     "SigmaPoints",
+    "Timeline",
     "Weigh",
     "gaussian",
     "learn",
     "points",
     "states",
+    "total",
 ]

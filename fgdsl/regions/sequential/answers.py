@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 from scipy import special
 
-from fgdsl.arrays import Floats, Integers
+from fgdsl.arrays import MEMORY_LIMIT, Floats, Integers
+from fgdsl.errors import InferenceError
 from fgdsl.kernels import kernel
 from fgdsl.regions.sequential.components import Components, filled
 from fgdsl.regions.sequential.factors import Factor, Predict, Query
-from fgdsl.regions.sequential.timeline import Placed
+from fgdsl.regions.sequential.timeline import Placed, Timeline
 from fgdsl.rules import distributions, normal
 from fgdsl.rules.messages import Marginal
 
@@ -28,6 +30,7 @@ class Answers:
         questions = [factor for factor in factors if isinstance(factor, Predict)]
         self.first = {q: np.zeros((len(q.time), *((q.states,) if q.states else q.own or (1,)))) for q in questions}
         self.second = {q: np.zeros(a.shape + a.shape[-1:]) for q, a in self.first.items() if not q.states}
+        self.listed = {q: np.empty(len(q.time), object) for q in questions if q.lists_values}
         self.rng = np.random.default_rng(0)
 
     def record(self, rows: Sequence[tuple[Placed, int]], belief: Components, weights: Floats) -> None:
@@ -46,6 +49,9 @@ class Answers:
                 self.second[question][row] += np.einsum("k,kij->ij", weights, belief.cov[:, slots[:, None], slots])
             else:
                 _moments(weights, belief.points, slots, first, self.second[question][row])
+
+    def keep(self, step: int, paths: Components) -> None:
+        """Takes joint draws of a step's elements."""
 
     def _cloud(self, placed: Placed, row: int, belief: Components, weights: Floats) -> tuple[list[Any], Floats]:
         """Arguments for a row's function, and their weights (draws, K)."""
@@ -69,6 +75,8 @@ class Answers:
         law, length = question.function(*arguments), first.shape[-1]
         mean, var = law.moments()
         mean = np.broadcast_to(mean, weights.shape + question.own)
+        if question.lists_values:
+            self.listed[question][row] = _tally(mean[held].reshape(len(chosen), -1), chosen)
         cov = law.covariance() if question.own and not isinstance(law, distributions.Normal) else None
         if isinstance(law, distributions.Normal) and question.own:
             certain = Marginal(mean, np.zeros(length), lambda: np.zeros((length, length)))
@@ -101,6 +109,39 @@ class Quantiles(Answers):
             values = np.broadcast_to(values, cloud.shape + question.own)[cloud > 0]
             found = np.quantile(values, self.level, axis=0, weights=cloud[cloud > 0], method="inverted_cdf")
             self.first[question][row] = found
+
+
+class Paths(Answers):
+    """Joint draws, (elements, draws), of the elements that one question reads."""
+
+    def __init__(self, timeline: Timeline, question: Predict, count: int) -> None:
+        super().__init__([])
+        self.timeline = timeline
+        self.elements = np.unique(np.concatenate([timeline.numbers(port).ravel() for port in question.ports]))
+        if 8 * len(self.elements) * count > MEMORY_LIMIT / 2:
+            raise InferenceError(f"`{question.label}` reads too many unknowns to draw; leave it out with query=")
+        self.values, self._steps = np.zeros((len(self.elements), count)), timeline.first[self.elements]
+
+    def record(self, rows: Sequence[tuple[Placed, int]], belief: Components, weights: Floats) -> None:
+        pass
+
+    def keep(self, step: int, paths: Components) -> None:
+        for place in np.flatnonzero(self._steps == step):
+            element = self.elements[place]
+            values = paths.mean.T if self.timeline.is_gaussian[element] else paths.points
+            self.values[place] = values[self.timeline.slot[element]]
+
+    def answer(self, question: Predict, answers: Answers) -> None:
+        placed = Placed(question, lambda each: np.searchsorted(self.elements, self.timeline.numbers(each)), 0, True)
+        count = self.values.shape[1]
+        draws = replace(Components.start(self.timeline, 0), log_weights=np.zeros(count), points=self.values)
+        answers.record([(placed, row) for row in question.rows()], draws, np.full(count, 1 / count))
+
+
+def _tally(values: Floats, weights: Floats) -> list[tuple[Any, Any]]:
+    """For each column, the values that occur and their weights."""
+    found = (np.unique(column, return_inverse=True) for column in values.T)
+    return [(distinct, np.bincount(which, weights)) for distinct, which in found]
 
 
 @lru_cache(16)

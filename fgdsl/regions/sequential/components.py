@@ -27,6 +27,16 @@ def workspace(size: int) -> Floats:
     return np.zeros((3, size + 1, size + 1))
 
 
+def pick(log_weights: Floats, rng: Generator) -> Integers:
+    """One entry of each column, by flat position; the first where none has weight."""
+    count = log_weights.shape[1]
+    log_weights = np.fmax(log_weights, -np.inf)
+    totals = np.exp(log_weights - log_weights.max(axis=0))
+    for row in range(1, len(totals)):
+        totals[row] += totals[row - 1]
+    return np.asarray((totals[:-1] <= rng.random(count) * totals[-1]).sum(axis=0) * count + np.arange(count))
+
+
 @dataclass
 class Components:
     log_weights: Floats  # (K,)
@@ -114,8 +124,8 @@ class Components:
             return children
         top = np.maximum(table.max(axis=0), -1e300)
         totals = np.exp(table - top)
-        for state in range(1, count):
-            totals[state] += totals[state - 1]
+        for number in range(1, count):
+            totals[number] += totals[number - 1]
         self.points[slot] = (totals[:-1] <= rng.random(len(self)) * totals[-1]).sum(axis=0)
         self.log_weights += top + np.log(totals[-1])
         return self
@@ -125,7 +135,8 @@ class Components:
         law, shape = factor.function(*self.arguments(placed, row)), (len(self), *factor.own)
         if given is not None:
             values = given.reshape(len(given), *factor.own)
-            self.log_weights += law.log_density(values)
+            terms = law.log_density(values)
+            self.log_weights += terms.sum(axis=tuple(range(1, terms.ndim)))
         else:
             try:
                 values = law.draw(rng, shape)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from fgdsl.arrays import Array, Floats, Integers, Shape
+from fgdsl.errors import InferenceError
 from fgdsl.rules import plates
 
 
@@ -56,6 +57,13 @@ def points(name: str, shape: Shape, **details: Any) -> Elements:
 
 def states(name: str, shape: Shape, count: int, **details: Any) -> Elements:
     return Variable(name, shape, False, count, **details).whole()
+
+
+def total(label: str, plate: Shape, log_weights: Any) -> float:
+    """The log weight of a statement that reads no unknown."""
+    if not math.isfinite(log_weight := float(np.broadcast_to(log_weights, plate).sum())):
+        raise InferenceError(f"`{label}` gives the data {'no' if log_weight < 0 else 'an undefined'} weight")
+    return log_weight
 
 
 def with_gaps(seen: Array) -> Floats:
@@ -128,9 +136,12 @@ class Predict(Factor):
 
     phase = 2
 
-    def __init__(self, *arguments: Any, own: Shape = (), states: int | None = None, **details: Any) -> None:
+    def __init__(
+        self, *arguments: Any, own: Shape = (), states: int | None = None, lists_values: bool = False, **details: Any
+    ) -> None:
+        """With `lists_values` it is a whole number, and the answer is the probability of each that occurs."""
         super().__init__(*arguments, **details)
-        self.own, self.states = own, states
+        self.own, self.states, self.lists_values = own, states, lists_values
 
     def rows(self) -> Integers:
         return super().rows() if self.seen is None else np.flatnonzero(np.isnan(flat(self.seen)).any(axis=1))

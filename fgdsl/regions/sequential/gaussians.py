@@ -89,7 +89,7 @@ def _define(
             for i in range(n + 1):
                 bend += work[1, i, o] * work[1, i, p]
             cov[k, outputs[o], outputs[p]] = cov[k, outputs[p], outputs[o]] = line + bend + own
-            is_bent |= o == p and bend > own + 0.01 * line
+            is_bent |= o == p and bend > 0.5 * own + 0.01 * line
     return is_bent
 
 

@@ -11,16 +11,17 @@ import numpy as np
 from fgdsl.arrays import Floats, Integers
 from fgdsl.kernels import kernel
 from fgdsl.regions.sequential import gaussians
-from fgdsl.regions.sequential.answers import Answers
-from fgdsl.regions.sequential.components import Components, workspace
-from fgdsl.regions.sequential.factors import Elements, Factor
+from fgdsl.regions.sequential.answers import Answers, Paths
+from fgdsl.regions.sequential.components import Components, pick, workspace
 from fgdsl.regions.sequential.plan import Plan, Run
+from fgdsl.regions.sequential.timeline import Timeline
 
 MOST_NUMBERS = 1 << 25  # in the components of one step
+TRIES = 8
 UNDEFINED = "a mean or a variance is undefined at some sigma point; messages= with fgdsl.Particles() can run this"
 
 
-class _Step(NamedTuple):
+class Step(NamedTuple):
     children: Components
     weights: Floats
     labels: Integers  # the component into which each child merged
@@ -30,16 +31,21 @@ class _Step(NamedTuple):
 class Mixture(Plan):
     """At most `count` Gaussians go on for each value of the states that later steps read."""
 
-    def __init__(self, count: int, variables: Sequence[Elements], factors: Sequence[Factor], why: str = "") -> None:
-        super().__init__(variables, factors, why)
-        self.count = count
+    def __init__(self, count: int, timeline: Timeline, why: str, bent: Sequence[str] = ()) -> None:
+        """`bent` names the statements whose means are not linear."""
+        super().__init__(timeline, why)
+        self.count, self.bent = count, bent
+
+    def _begin(self) -> Run:
+        note = f"Sigma points stand in for the nonlinear means of {', '.join(self.bent)}."
+        return Run(approximations=[note] * bool(self.bent))
 
     @property
     def method(self) -> str:
         return f"a mixture of {self.count} Gaussians for each state"
 
     def run(self, answers: Answers | None, smooths: bool, options: Any, seed: int) -> Run:
-        timeline, run, history = self.timeline, Run(), []
+        timeline, run, history = self.timeline, self._begin(), []
         belief, has_merged = Components.start(timeline, 1), False
         for step, (statements, questions) in enumerate(timeline.program):
             for placed, row in statements:
@@ -60,9 +66,11 @@ class Mixture(Plan):
             has_merged |= loses
             merged = _merged(belief, weights, labels, labels.max() + 1)
             if answers and smooths:
-                history.append(_Step(belief, weights, labels, merged))
+                history.append(Step(belief, weights, labels, merged))
             belief = merged.take(merged.origin)
-        if answers and smooths:
+        if isinstance(answers, Paths):
+            self._draw_paths(history, answers, seed)
+        elif answers and smooths:
             self._smooth(history, answers)
         if has_merged:
             run.approximations.append(f"Mixture messages were reduced to {self.count} Gaussians for each state.")
@@ -83,7 +91,7 @@ class Mixture(Plan):
             labels[own] = own[_reduce(weights[own], mean, cov, self.count)]
         return _renumbered(labels), bool(sizes.max() > self.count)
 
-    def _smooth(self, history: list[_Step], answers: Answers) -> None:
+    def _smooth(self, history: list[Step], answers: Answers) -> None:
         """What the future says about a merged component is handed on to each of its parts."""
         timeline, later = self.timeline, None
         for step in reversed(range(timeline.steps)):
@@ -97,6 +105,28 @@ class Mixture(Plan):
                 gaussians.revise(children.mean, children.cov, kept, parts.mean, parts.cov, workspace(timeline.size))
             answers.record(timeline.program[step][1], children, weights)
             later = children, weights
+
+    def _draw_paths(self, history: list[Step], answers: Paths, seed: int) -> None:
+        """Backward: each path tries some parts of the component that it came from, and keeps one that fits it."""
+        timeline, rng = self.timeline, np.random.default_rng(seed)
+        later = Components.start(timeline, self.paths)
+        for step in reversed(range(timeline.steps)):
+            children, weights, labels, _ = history[step]
+            origin = 0 * later.origin if timeline.closes[step] else later.origin
+            order, totals = np.argsort(labels, kind="stable"), np.bincount(labels, weights)
+            draws = np.cumsum(totals)[origin] - totals[origin] * rng.random(
+                (TRIES if len(totals) < len(labels) else 1, self.paths)
+            )
+            ends = np.cumsum(np.bincount(labels))
+            places = np.searchsorted(np.cumsum(weights[order]), draws).clip(
+                np.append(0, ends)[origin], ends[origin] - 1
+            )
+            trials, kept = children.take(order[places.ravel()]), timeline.gaussians.kept(step)
+            trials.log_weights[:] = 0
+            trials.condition(kept, np.tile(later.mean[:, kept], (len(draws), 1)))
+            later = trials.take(pick(trials.log_weights.reshape(draws.shape), rng))
+            later.realise(np.flatnonzero(timeline.gaussians.last[step] == step), rng)
+            answers.keep(step, later)
 
 
 def _renumbered(labels: Integers) -> Integers:

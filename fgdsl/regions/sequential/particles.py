@@ -4,7 +4,11 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator
+from copy import deepcopy
+from dataclasses import replace
+from functools import cached_property
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -14,97 +18,124 @@ from fgdsl.arrays import MEMORY_LIMIT, Floats, Integers
 from fgdsl.errors import InferenceError
 from fgdsl.kernels import kernel
 from fgdsl.regions.sequential.answers import Answers
-from fgdsl.regions.sequential.components import Components
-from fgdsl.regions.sequential.factors import Elements, Factor
+from fgdsl.regions.sequential.components import Components, pick
 from fgdsl.regions.sequential.plan import Plan, Run
-from fgdsl.regions.sequential.timeline import Placed
+from fgdsl.regions.sequential.timeline import Placed, Timeline
 
 RESAMPLE_BELOW = 0.5  # of the particles, in effective sample size
 CANDIDATES = 4  # for the parent of a path: its own, and others drawn from the filter
+STORED_BYTES = 1 << 28
 HORIZON = 24  # steps; a path does not change a point that is needed for longer
-FEW = 50  # an effective sample size that deserves a remark
+FEW, TOO_FEW = 50, 10  # effective sample sizes that deserve a remark, and no trust
 
 
 class Particles(Plan):
-    def __init__(self, count: int, variables: Sequence[Elements], factors: Sequence[Factor], why: str = "") -> None:
-        super().__init__(variables, factors, why)
-        self.count = count
+    def __init__(self, count: int, timeline: Timeline, why: str) -> None:
+        super().__init__(timeline, why)
+        self.count = self.paths = count
+
+    @cached_property
+    def _everyone(self) -> Integers:
+        return np.arange(self.count)
 
     @property
     def method(self) -> str:
         return f"{self.count:,} particles"
 
     def run(self, answers: Answers | None, smooths: bool, options: Any, seed: int) -> Run:
+        """A long smoother stores one stretch of the filter at a time, and makes the others again from their starts."""
         timeline, count, run = self.timeline, self.count, Run()
-        stores = answers is not None and smooths
         each = 8 * count * (timeline.points.width + timeline.size * (timeline.size + 1) + 2)
-        if each * (timeline.steps * stores + 2 * CANDIDATES) > MEMORY_LIMIT:
-            advice = "use filter, which holds one step, or fewer" if stores else "use fewer"
-            raise InferenceError(f"{self.method} need too much memory here; {advice}, by fgdsl.Particles(n)")
-        rng, history = np.random.Generator(np.random.SFC64(seed)), []
-        belief, everyone, sizes = Components.start(timeline, count), np.arange(count), np.empty(timeline.steps)
-        has_undefined, closes, fewest = False, timeline.closes.tolist(), math.inf
-        for step, (statements, questions) in enumerate(timeline.program):
-            for placed, row in statements:
-                belief.apply(placed, row, rng)
-            if math.isnan(top := belief.log_weights.max()):
-                belief, has_undefined = _without_undefined(belief), True
-                top = belief.log_weights.max()
-            if not math.isfinite(top):
-                cause = "no particle has any weight: the data is impossible, or needs more of them (fgdsl.Particles(n))"
-                raise self.failure(step, cause if top < 0 else "a weight is infinite")
-            weights = belief.log_weights - top
-            total, sizes[step] = _normalise(np.exp(weights, out=weights))
+        stores = answers is not None and smooths
+        stretch = max(STORED_BYTES // each, math.isqrt(timeline.steps), 1)
+        if each * (min(2 * stretch, timeline.steps) * stores + 2 * CANDIDATES) > MEMORY_LIMIT:
+            raise InferenceError(f"{self.method} need too much memory here; ask for fewer, by fgdsl.Particles(n)")
+        rng, belief = np.random.Generator(np.random.SFC64(seed)), Components.start(timeline, count)
+        sizes, fewest, starts, history = np.empty(timeline.steps), math.inf, [], list[Components]()
+        for step, (_, questions) in enumerate(timeline.program):
+            if stores and step % stretch == 0:
+                starts.append((range(step, step + stretch), deepcopy(belief), deepcopy(rng)))
+                history.clear()
+            weighed, weights, sizes[step], belief = self._advance(step, belief, rng, run, history if stores else None)
             if answers and not smooths:
-                answers.record(questions, belief, weights)
-            if stores:
-                history.append(belief.take(everyone))
-                history[-1].log_weights = np.log(weights)
-            if closes[step]:
-                fewest = min(fewest, self._distinct(belief, weights, step))
-            belief.origin = everyone
-            if closes[step] or sizes[step] < RESAMPLE_BELOW * count:
-                run.log_evidence += top + math.log(total / count)
-                belief = belief.take(_resampled(weights, rng.random()), as_parents=True)
+                answers.record(questions, weighed, weights)
+            if answers and step and timeline.closes[step] and not timeline.closes[step - 1]:
+                fewest = min(fewest, self._distinct(weighed, weights, step))
         run.effective_sample_size = np.full(timeline.times.max(initial=-1) + 1, float(count))
         np.minimum.at(run.effective_sample_size, timeline.times, sizes)
         least = sizes.min(initial=count)
         run.approximations.append(f"Monte Carlo with {self.method}; the least effective sample size is {least:.0f}.")
         if answers and smooths:
-            fewest = min(fewest, self._smooth(history, answers, rng))
-        if min(least, fewest) < min(FEW, count / 10):
-            worst = min(least, fewest)
+            fewest = min(fewest, self._smooth(self._backward(history, starts[:-1]), answers, rng))
+        if (worst := min(least, fewest)) < min(FEW, count / 10):
             run.remarks.append(f"Some beliefs rest on about {worst:.0f} distinct particles, and are unreliable.")
-        if has_undefined:
-            run.remarks.append("Some particles made a statement undefined, and were given no weight.")
+            run.is_doubtful = worst < TOO_FEW
         return run
 
+    def _advance(
+        self, step: int, belief: Components, rng: Generator, run: Run, history: list[Components] | None
+    ) -> tuple[Components, Floats, float, Components]:
+        """The particles of a step, their weights and effective number, and the particles that go on."""
+        for placed, row in self.timeline.program[step][0]:
+            belief.apply(placed, row, rng)
+        if math.isnan(top := belief.log_weights.max()):
+            belief = _without_undefined(belief)
+            top, run.remarks = belief.log_weights.max(), ["Particles that made a statement undefined had no weight."]
+        if not math.isfinite(top):
+            cause = "no particle has any weight: the data is impossible, or needs more of them (fgdsl.Particles(n))"
+            raise self.failure(step, cause if top < 0 else "a weight is infinite")
+        weights = belief.log_weights - top
+        total, size = _normalise(np.exp(weights, out=weights))
+        if history is not None:
+            history.append(replace(belief.take(self._everyone), log_weights=np.log(weights)))
+        belief.origin = self._everyone
+        if size >= RESAMPLE_BELOW * self.count and not self.timeline.closes[step]:
+            return belief, weights, size, belief
+        run.log_evidence += top + math.log(total / self.count)
+        return belief, weights, size, belief.take(_resampled(weights, rng.random()), as_parents=True)
+
+    def _backward(self, history: list[Components], starts: list[Any]) -> Iterator[Components]:
+        """The filter's particles, from the last step to the first."""
+        while history:
+            yield history.pop()
+            if starts and not history:
+                steps, belief, rng = starts.pop()
+                for step in steps:
+                    *_, belief = self._advance(step, belief, rng, Run(), history)
+
     def _distinct(self, belief: Components, weights: Floats, step: int) -> float:
-        """The effective number of values that are left of points drawn long ago."""
-        first = self.timeline.points.first[step]
-        old = belief.points[(first >= 0) & (first < step - 1)]
-        sizes = (_diversity(np.unique(row, return_inverse=True)[1], weights) for row in old if (row % 1).any())
+        """The effective number of values that real points have: few, if they were drawn long ago and only copied."""
+        slots = {
+            slot
+            for placed, row in self.timeline.program[step][0]
+            for variable, rows in placed.arguments
+            if variable and not variable.is_gaussian and variable.seen is None
+            for slot in rows[row].flat
+        }
+        held = belief.points[list(slots)]
+        sizes = (_diversity(np.unique(row, return_inverse=True)[1], weights) for row in held if (row % 1).any())
         return min(sizes, default=math.inf)
 
-    def _smooth(self, history: list[Components], answers: Answers, rng: Generator) -> float:
+    def _smooth(self, history: Iterator[Components], answers: Answers, rng: Generator) -> float:
         """Gives the least effective number of filter particles through which the paths run."""
         timeline, count, fewest = self.timeline, self.count, math.inf
         even, later = np.full(count, 1 / count), deque[Components](maxlen=HORIZON)
-        chosen = np.arange(count)
-        for step in reversed(range(timeline.steps)):
-            filtered = history.pop()
+        chosen, pairs = self._everyone, pairwise(chain(history, [None]))
+        for step, (filtered, parents) in zip(reversed(range(timeline.steps)), pairs, strict=True):
+            assert filtered
             if timeline.closes[step]:
                 chosen = _resampled(np.exp(filtered.log_weights), rng.random())
                 later.clear()
             fewest, paths = min(fewest, _diversity(chosen, even)), filtered.take(chosen)
-            if step and not timeline.closes[step - 1]:
-                paths = self._reparented(step, paths, history[-1], later, rng)
+            if parents and not timeline.closes[step - 1]:
+                paths = self._reparented(step, paths, parents, later, rng)
             elif later:
                 kept = timeline.gaussians.kept(step)
                 paths.condition(kept, later[0].mean[:, kept])
             answers.record(timeline.program[step][1], paths, even)
             if timeline.size:
                 paths.realise(np.flatnonzero(timeline.gaussians.last[step] == step), rng)
+            answers.keep(step, paths)
             chosen = paths.origin
             later.appendleft(paths)
         return fewest
@@ -139,7 +170,7 @@ class Particles(Plan):
                     values = future.mean if placed.is_gaussian else future.points.T
                     future.apply(placed, row, rng, values[:, placed.target[row]] if placed.factor.target else None)
             trials.log_weights += future.log_weights
-        paths = trials.take(_pick(trials.log_weights.reshape(CANDIDATES, count), rng))
+        paths = trials.take(pick(trials.log_weights.reshape(CANDIDATES, count), rng))
         for ahead in range(1, reach + 1):
             shared = is_old & (last >= step + ahead)
             later[ahead - 1].points[shared] = paths.points[shared]
@@ -148,16 +179,6 @@ class Particles(Plan):
 
 def _reads(placed: Placed, row: int, slots: Any) -> bool:
     return any(slots[rows[row]].any() for variable, rows in placed.arguments if variable and not variable.is_gaussian)
-
-
-def _pick(log_weights: Floats, rng: Generator) -> Integers:
-    """One entry of each column, by flat position; the first where none has weight."""
-    count = log_weights.shape[1]
-    log_weights = np.fmax(log_weights, -np.inf)
-    totals = np.exp(log_weights - log_weights.max(axis=0))
-    for row in range(1, len(totals)):
-        totals[row] += totals[row - 1]
-    return np.asarray((totals[:-1] <= rng.random(count) * totals[-1]).sum(axis=0) * count + np.arange(count))
 
 
 def _diversity(labels: Integers, weights: Floats) -> float:

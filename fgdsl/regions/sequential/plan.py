@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -11,8 +11,8 @@ import numpy as np
 
 from fgdsl.arrays import Floats
 from fgdsl.errors import InferenceError
-from fgdsl.regions.sequential.answers import Answers, Quantiles
-from fgdsl.regions.sequential.factors import Elements, Factor, Predict
+from fgdsl.regions.sequential.answers import Answers, Paths, Quantiles
+from fgdsl.regions.sequential.factors import Predict, Query
 from fgdsl.regions.sequential.timeline import Timeline
 from fgdsl.rules.predict import Estimate
 
@@ -24,12 +24,15 @@ class Run:
     iterations: int = 0
     approximations: list[str] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
+    is_doubtful: bool = False
     effective_sample_size: Floats | None = None
 
 
 class Plan:
-    def __init__(self, variables: Sequence[Elements], factors: Sequence[Factor], why: str = "") -> None:
-        self.timeline, self.why = Timeline(factors, variables), why
+    paths = 4000  # joint draws, where a question needs them
+
+    def __init__(self, timeline: Timeline, why: str) -> None:
+        self.timeline, self.why = timeline, why
 
     def run(self, answers: Answers | None, smooths: bool, options: Any, seed: int) -> Run:
         """Without `answers`, find only the evidence."""
@@ -43,17 +46,20 @@ class Plan:
     def summary(self) -> str:
         timeline = self.timeline
         kinds = {
-            kind: ", ".join(v.name for v in timeline.variables if v.is_gaussian == (kind == "Gaussian"))
+            kind: ", ".join(name for name, is_gaussian in timeline.roles.items() if is_gaussian == (kind == "Gaussian"))
             for kind in ("points", "Gaussian")
         }
         roles = "".join(f"; {kind}: {names}" for kind, names in kinds.items() if names)
         return f"{self.method} over {timeline.steps} steps, {self.why}{roles}"
 
     def filter(self, options: Any) -> Belief:
-        return Belief(self, False, options)
+        return self.belief(False, options)
 
     def smooth(self, options: Any) -> Belief:
-        return Belief(self, True, options)
+        return self.belief(True, options)
+
+    def belief(self, smooths: bool, options: Any) -> Belief:
+        return Belief(self, smooths, options)
 
     def log_evidence(self, options: Any) -> float:
         return self.run(None, True, options, seed_of(options)).log_evidence
@@ -69,28 +75,20 @@ def seed_of(options: Any) -> int:
 
 class Belief:
     def __init__(self, plan: Plan, smooths: bool, options: Any) -> None:
-        self._again = partial(plan.run, smooths=smooths, options=options, seed=seed_of(options))
-        self._answers, self._is_single = Answers(plan.timeline.factors), not plan.timeline.points.width
+        self.plan, self._again = plan, partial(plan.run, smooths=smooths, options=options, seed=seed_of(options))
+        self._answers = Answers(plan.timeline.factors)
         self.run = self._again(self._answers)
 
-    def marginal(self, question: Predict) -> Floats | Estimate:
-        """Probabilities, or moments. Quantiles take another pass, so that no step's components need be stored."""
-        first, shape = self._answers.first[question], question.plate + question.own
-        if np.isnan(first).any():
-            raise InferenceError(f"`{question.label}` is undefined for some values that the posterior allows")
-        if question.states:
-            return first.reshape(*shape, question.states)
-        cov = self._answers.second[question]
+    def marginal(self, question: Predict) -> Any:
+        """Quantiles take another pass, so that no step's components need be stored."""
+        is_gaussian = isinstance(question, Query) and not self.plan.timeline.points.width
+        return _answer(question, self._answers, None if is_gaussian else self._again)
 
-        def quantile(level: float) -> Floats:
-            with np.errstate(all="ignore"):
-                self._again(found := Quantiles(question, level))
-            return found.first[question].reshape(shape)
-
-        var = np.maximum(cov.diagonal(0, -2, -1), 0).reshape(shape)
-        is_gaussian = self._is_single and type(question) is not Predict
-        covariances = partial(cov.reshape, shape + shape[-1:]) if question.own else lambda: None
-        return Estimate(first.reshape(shape), var, covariances, None, None if is_gaussian else quantile)
+    def over_paths(self, question: Predict) -> Any:
+        """For a question that the plan does not hold."""
+        self._again(paths := Paths(self.plan.timeline, question, self.plan.paths))
+        paths.answer(question, answers := Answers([question]))
+        return _answer(question, answers, partial(paths.answer, question))
 
     def report(self, posterior: Any) -> Any:
         """Add what only this kind of run can tell."""
@@ -98,3 +96,29 @@ class Belief:
         if self.run.effective_sample_size is not None:
             posterior.effective_sample_size = self.run.effective_sample_size
         return posterior
+
+
+def _answer(question: Predict, answers: Answers, again: Callable[[Answers], Any] | None) -> Any:
+    """Probabilities; or those with the values that they are of; or an `Estimate`."""
+    first, shape = answers.first[question], question.plate + question.own
+    if np.isnan(first).any():
+        raise InferenceError(f"`{question.label}` is undefined for some values that the posterior allows")
+    if question.states:
+        return first.reshape(*shape, question.states)
+    if question.lists_values:
+        unasked = [(np.empty(0), np.empty(0))] * first[0].size
+        tallies = [tally for row in answers.listed[question] for tally in row or unasked]
+        values = np.unique(np.concatenate([own for own, _ in tallies])).astype(np.intp)
+        table = [np.bincount(np.searchsorted(values, own), weights, len(values)) for own, weights in tallies]
+        return np.reshape(table, (*shape, len(values))), values
+
+    def quantile(level: float) -> Floats:
+        assert again
+        with np.errstate(all="ignore"):
+            again(found := Quantiles(question, level))
+        return found.first[question].reshape(shape)
+
+    cov = answers.second[question]
+    covariances = partial(cov.reshape, shape + shape[-1:]) if question.own else lambda: None
+    var = np.maximum(cov.diagonal(0, -2, -1), 0).reshape(shape)
+    return Estimate(first.reshape(shape), var, covariances, None, quantile if again else None)

@@ -3,29 +3,38 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from fgdsl.arrays import Floats
+from fgdsl.errors import InferenceError
 from fgdsl.regions.sequential import gaussians
-from fgdsl.regions.sequential.answers import Answers
+from fgdsl.regions.sequential.answers import Answers, Paths
 from fgdsl.regions.sequential.components import Components
-from fgdsl.regions.sequential.factors import Elements, Factor, Normal, Query
-from fgdsl.regions.sequential.mixture import UNDEFINED, Mixture
-from fgdsl.regions.sequential.plan import Run
+from fgdsl.regions.sequential.factors import Normal, Query
+from fgdsl.regions.sequential.mixture import UNDEFINED, Mixture, Step
+from fgdsl.regions.sequential.particles import Particles
+from fgdsl.regions.sequential.plan import Belief, Run
 from fgdsl.regions.sequential.tape import Tape
+from fgdsl.regions.sequential.timeline import Timeline
 
-SHORTEST_STRIDE = 0.1
+SHORTEST_STRIDE, MANY_ITERATIONS = 0.1, 100
 BENT_SHARE = 0.02  # of the rows, above which a remark is due
 
 
 class SigmaPoints(Mixture):
-    """Functions that no tape can hold run as a mixture of one, whose smoother makes a single pass."""
+    """Functions that no tape can hold run as a mixture of one, whose smoother makes a single pass.
 
-    def __init__(self, variables: Sequence[Elements], factors: Sequence[Factor], why: str = "") -> None:
-        super().__init__(1, variables, factors, why)
-        is_normal = all(isinstance(factor, Normal) or factor.phase == 2 for factor in factors)
+    Where lines fit the means badly, `rescue` particles take over.
+    """
+
+    def __init__(self, timeline: Timeline, why: str, bent: Sequence[str] = (), rescue: int = 0) -> None:
+        super().__init__(1, timeline, why, bent)
+        self.rescue = rescue
+        is_normal = all(isinstance(factor, Normal) or factor.phase == 2 for factor in timeline.factors)
         try:
             self.tape = Tape(self.timeline) if is_normal else None
         except (TypeError, IndexError):
@@ -35,18 +44,41 @@ class SigmaPoints(Mixture):
     def method(self) -> str:
         return "sigma points" + " without iteration" * (self.tape is None)
 
+    def belief(self, smooths: bool, options: Any) -> Belief:
+        try:
+            belief = super().belief(smooths, options)
+        except InferenceError:
+            if rescued := self._rescued(smooths, options):
+                return rescued
+            raise
+        return (belief.run.is_doubtful and self._rescued(smooths, options)) or belief
+
+    def _rescued(self, smooths: bool, options: Any) -> Belief | None:
+        if not self.rescue:
+            return None
+        with suppress(InferenceError):
+            timeline = Timeline(*self.timeline.given, all_drawn=True)
+            belief = Particles(self.rescue, timeline, "since sigma points fit badly").belief(smooths, options)
+            return None if belief.run.is_doubtful else belief
+        return None
+
     def run(self, answers: Answers | None, smooths: bool, options: Any, seed: int) -> Run:
         if self.tape is None:
             return super().run(answers, smooths, options, seed)
-        timeline, run = self.timeline, Run()
+        timeline, run = self.timeline, self._begin()
         means, covs = (
             np.zeros((timeline.steps, timeline.size)),
             np.zeros((timeline.steps, timeline.size, timeline.size)),
         )
         self._pass(self.tape, run, means, covs, smooths)
-        if smooths:
+        if smooths and self.bent:
             means, covs = self._iterate(self.tape, run, means, covs, options)
-        if answers:
+            run.is_doubtful |= not run.converged and options.max_iterations >= MANY_ITERATIONS and options.tol > 0
+        if isinstance(answers, Paths):
+            one = Components.start(timeline, 1)
+            beliefs = (replace(one, mean=mean[None], cov=cov[None]) for mean, cov in zip(means, covs, strict=True))
+            self._draw_paths([Step(each, np.ones(1), one.origin, each) for each in beliefs], answers, seed)
+        elif answers:
             self._answer(answers, means, covs)
         return run
 
@@ -57,10 +89,11 @@ class SigmaPoints(Mixture):
         if smooths:
             gaussians.backward(means, covs, self.timeline.gaussians.last, tape.work)
         remark = "The model is far from linear across these beliefs; check them with fgdsl.Particles() in messages=."
-        run.remarks = [remark] * (bent > BENT_SHARE * len(tape.rows))
+        run.is_doubtful |= bent > BENT_SHARE * len(tape.rows)
+        run.remarks = [remark] * run.is_doubtful
 
     def _iterate(self, tape: Tape, run: Run, means: Floats, covs: Floats, options: Any) -> tuple[Floats, Floats]:
-        used, stride, before = self.timeline.gaussians.last >= 0, 1 - (options.damping or 0), 0.0
+        used, stride, before = self.timeline.gaussians.last >= 0, 1.0 - (options.damping or 0), 0.0
         width, run.converged = used.shape[1], False
         while not run.converged and run.iterations < options.max_iterations:
             run.iterations += 1

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -35,34 +36,34 @@ class Slots(NamedTuple):
 class Placed:
     """A factor, with slots in place of elements. A Normal's `outputs` are Gaussian: its target, or spare slots."""
 
-    def __init__(self, factor: Factor, timeline: Timeline) -> None:
-        def slots(elements: Elements) -> Integers:
-            return timeline.slot[timeline.numbers(elements)]
+    def __init__(self, factor: Factor, slots: Callable[[Elements], Integers], spare: int, all_drawn: bool) -> None:
+        def placed(each: Elements) -> tuple[Variable, Integers]:
+            return replace(each.variable, is_gaussian=False) if all_drawn else each.variable, slots(each)
 
         self.factor: Any = factor
-        self.arguments = [
-            (each.variable, slots(each)) if isinstance(each, Elements) else (None, each) for each in factor.arguments
-        ]
+        self.arguments = [placed(each) if isinstance(each, Elements) else (None, each) for each in factor.arguments]
         rows = len(factor.time)
-        self.inputs = _joined([slots(port) for port in factor.ports if port.variable.is_gaussian], rows)
+        self.inputs = _joined([own for variable, own in self.arguments if variable and variable.is_gaussian], rows)
         self.target = _joined([slots(factor.target)] if factor.target else [], rows)
-        self.is_gaussian = bool(factor.target and factor.target.variable.is_gaussian)
+        self.is_gaussian = bool(factor.target and placed(factor.target)[0].is_gaussian)
         self.outputs = self.target
         if isinstance(factor, Normal) and not self.is_gaussian:
-            self.outputs = np.tile(timeline.gaussians.width + np.arange(factor.size), (rows, 1))
+            self.outputs = np.tile(spare + np.arange(factor.size), (rows, 1))
 
 
 class _Given(Law):
     """Of an observed element that has no definition."""
 
     def log_density(self, value: Any) -> Any:
-        return 0.0
+        return np.zeros(())
 
 
 class Timeline:
     """Series that share no unknown follow one another. A step ends when the time or the series changes."""
 
-    def __init__(self, factors: Sequence[Factor], variables: Sequence[Elements]) -> None:
+    def __init__(self, factors: Sequence[Factor], variables: Sequence[Elements], all_drawn: bool = False) -> None:
+        """With `all_drawn`, the Gaussian unknowns are points too."""
+        self.given = factors, variables
         self.variables = [each.variable for each in variables]
         sizes = [each.numbers.size for each in variables]
         self._offsets = dict(zip(self.variables, np.cumsum([0, *sizes]).tolist(), strict=False))
@@ -91,10 +92,13 @@ class Timeline:
         first = np.where(definer >= 0, np.append(step, -1)[definer], -1)
         last = first.copy()
         np.maximum.at(last, read, step[readers])
-        is_gaussian = np.repeat([variable.is_gaussian for variable in self.variables], sizes)
+        self.roles = {variable.name: variable.is_gaussian and not all_drawn for variable in self.variables}
+        self.first, self.is_gaussian = first, np.repeat(list(self.roles.values()), sizes)
         self.slot = np.zeros(self._count, np.intp)
-        self.gaussians, self.points = (self._house(kind, first, last) for kind in (is_gaussian, ~is_gaussian))
-        self.placed = [Placed(factor, self) for factor in self.factors]
+        self.gaussians, self.points = (self._house(kind, first, last) for kind in (self.is_gaussian, ~self.is_gaussian))
+        self.placed = [
+            Placed(f, lambda each: self.slot[self.numbers(each)], self.gaussians.width, all_drawn) for f in self.factors
+        ]
         spare = (p.factor.size for p in self.placed if isinstance(p.factor, Normal) and not p.is_gaussian)
         self.size = self.gaussians.width + max(spare, default=0)  # of each component's Gaussian
 
@@ -166,7 +170,7 @@ class Timeline:
         if (width := slots.max(initial=-1) + 1) > MOST_SLOTS:
             raise InferenceError(
                 f"a step of this chain ties more than {MOST_SLOTS} unknowns together, which is too many to carry; "
-                "give what the series share as data, and leave sums over the series or the time out of the query"
+                "give what the series share as data, and do not filter sums over whole axes"
             )
         spans = last - first + 1
         steps = np.arange(spans.sum()) - np.repeat(np.cumsum(spans) - spans - first, spans)
