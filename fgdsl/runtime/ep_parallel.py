@@ -29,6 +29,7 @@ TALL, VERY_TALL = 4, 100  # rows per unknown, from which on a link's scale is tr
 LINK_PRECISION = 0.3  # about what a row of a probit, logit or log link adds
 TRIAL, UNSETTLED = 8, 0.1  # sweeps from such a start, and the step after which the prior is the better one
 LINK_REACH = 3.0  # a bound on the average precision of such sites, and on how far they peak from the start
+PATIENCE, LONG_PATIENCE = 15, 40  # sweeps without progress; a very tall regression creeps more often than it cycles
 RUNAWAY = 1e12  # a flat unknown whose variance grows so much has no proper posterior
 
 
@@ -67,11 +68,13 @@ class Sweeper:
         parts = max(1, -(-ledger.size // ROWS)) if blocks else 1
         self._stretches = [ledger.stretch(part, parts) for part in range(parts)]
         self._shortcut = plan.solver.shortcut() if plan.ports and isinstance(plan.solver, DenseSolver) else None
+        self._very_tall = ledger.size * ledger.stride >= VERY_TALL * plan.form.size
         self._mixer = Mixer()
         self._has_flat, self._narrowest = plan.has_flat, math.inf
 
     def sweep(self) -> Generator[Block, None, Belief]:
-        ledger, fallback = self.ledger, Fallback[_State](self.ledger.negative_share)
+        ledger = self.ledger
+        fallback = Fallback[_State](ledger.negative_share, LONG_PATIENCE if self._very_tall else PATIENCE)
         guess = yield from self._link_start()
         state = previous = guess or self._start()
         on_trial = guess is not None
@@ -133,7 +136,7 @@ class Sweeper:
         slow to settle is creeping outwards, as it does when labels separate.
         """
         if smallest(target[0]) < -1e-6 * LINK_PRECISION:
-            return self.ledger.size * self.ledger.stride < VERY_TALL * self.plan.form.size
+            return not self._very_tall
         return self.ledger.iterations > TRIAL and bool(steps) and steps[-1] > UNSETTLED
 
     def _start(self) -> _State:

@@ -21,7 +21,6 @@ SHALLOW_DEPTH, LONG_PLATE = 3, 1 << 18  # to spare memory
 RIDGE = 1e-10
 _RIDGES = [1 + RIDGE * np.eye(count) for count in range(DEPTH + 1)]
 
-PATIENCE = 15  # sweeps without progress
 HINDRANCES = 4  # steps in a row cut short by an improper belief
 NEARLY_THERE = 1e-3  # deviations
 LAST_RETRY = 100  # the sweep after which a larger share is no longer tried
@@ -72,7 +71,7 @@ class Mixer:
         return target - weights.dot(targets).reshape(target.shape)
 
     def _damped(self, sites: Floats, target: Floats) -> Floats:
-        """Where whole steps overshoot, so does an extrapolation from them. The share is the same all through a history."""
+        """Where whole steps overshoot, so does an extrapolation from them."""
         return target if self.share > NEARLY_WHOLE else sites + self.share * (target - sites)
 
     def _adapt(self, residual: Floats, before: Floats) -> None:
@@ -89,8 +88,8 @@ class Fallback(Generic[State]):
     then the gap is bisected.
     """
 
-    def __init__(self, share: float) -> None:
-        self.share = share
+    def __init__(self, share: float, patience: int) -> None:
+        self.share, self._patience = share, patience
         self.resume: State | None = None  # where to go on from, once some share has worked
         self._good, self._bad = 0.0, math.inf
         self._smallest, self._waited, self._hindered = math.inf, 0, 0
@@ -100,7 +99,7 @@ class Fallback(Generic[State]):
         progress = step < 0.7 * self._smallest or step < NEARLY_THERE**2
         self._smallest, self._waited = (step, 0) if progress else (self._smallest, self._waited + 1)
         self._hindered = self._hindered + 1 if hindered else 0
-        if (self._waited >= PATIENCE or self._hindered >= HINDRANCES) and (precisions < 0).any():
+        if (self._waited >= self._patience or self._hindered >= HINDRANCES) and (precisions < 0).any():
             if self.resume is not None and self.share > self._good:
                 self._bad = self.share
                 return self._change(self._next_try(sweeps))

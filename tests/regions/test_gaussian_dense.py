@@ -6,7 +6,7 @@ from gaussian_oracle import Oracle, assert_agrees, random_form, random_sites
 
 from fgdsl.errors import InferenceError
 from fgdsl.regions import gaussian
-from fgdsl.regions.gaussian import dense, dense_rows
+from fgdsl.regions.gaussian import dense, dense_kernels, dense_rows
 from fgdsl.regions.gaussian.belief import Improper
 from fgdsl.rules import normal
 from fgdsl.rules.messages import Site
@@ -45,6 +45,33 @@ def test_random_forms_in_several_blocks_on_two_threads_or_scattered(seed, monkey
     monkeypatch.setattr(dense_rows, "cost_of", lambda *_: (1.0, seed % 2 == 1))
     form = random_form(seed)
     assert_same_outcome(form, random_sites(form, seed))
+
+
+@pytest.mark.parametrize(("count", "size", "rank"), [(1, 1, 1), (128, 4, 4), (1000, 7, 5), (8191, 21, 21), (5, 3, 0)])
+@pytest.mark.parametrize("triangular", [False, True])
+def test_tiles_agree_with_matrix_products(count, size, rank, triangular):
+    rng, tiles = np.random.default_rng(count), dense_kernels.Tiles()
+    root, mean = np.triu(rng.normal(size=(size, rank)), 0 if triangular else -size), rng.normal(size=size)
+    for length in count + 200, count:  # the second block finds the memory used
+        rows, (slopes, weights) = rng.normal(size=(length, size)), rng.normal(size=(2, length))
+        loadings = rows @ root
+        got = *tiles.fill(rows, mean, root), *tiles.sums(slopes, weights)
+        wanted = rows @ mean, (loadings**2).sum(axis=1), slopes @ loadings, (loadings.T * weights) @ loadings
+        for one, other in zip(got, wanted, strict=True):
+            np.testing.assert_allclose(one, other, rtol=1e-10, atol=1e-10)
+
+
+@pytest.mark.parametrize("flat", [False, True])
+def test_the_shortcut_agrees_with_the_oracle_and_declines_what_needs_care(flat):
+    rng, w = np.random.default_rng(0), gaussian.variable("w", (3,), flat=flat)
+    port = gaussian.port(np.vecdot(rng.normal(size=(12, 3)), w) + rng.normal(size=12), "z")
+    form = form_of(*[gaussian.define(w, 1.0, normal.variance(2.0))] * (not flat), port)
+    shortcut, site = dense.prepare(form, np.inf).shortcut(), Site(rng.uniform(-0.05, 1, 12), rng.normal(size=12))
+    (belief, cavity, _), oracle = shortcut(site), Oracle(form, {port: site})
+    np.testing.assert_allclose(cavity, oracle.cavity(port), rtol=1e-10)
+    assert belief.log_normaliser == pytest.approx(oracle.log_normaliser, abs=1e-10)
+    for first in -1e3, 1e12:
+        assert shortcut(Site(np.append(first, site.precision[1:]), site.weighted_mean)) is None
 
 
 @pytest.mark.parametrize("rows", [2, 3, 12])

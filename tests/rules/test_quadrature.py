@@ -5,8 +5,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import expit, gammaln, log_ndtr, ndtr
 
 from fgdsl.errors import InferenceError
-from fgdsl.rules import interval, quadrature
-from fgdsl.rules.messages import Moments
+from fgdsl.rules import interval, quadrature, quadrature_bend, quadrature_smooth
+from fgdsl.rules.messages import Moments, Tilted
+from fgdsl.rules.quadrature_integrand import Integrand
 
 NODES, WEIGHTS = np.polynomial.legendre.leggauss(10)
 
@@ -251,3 +252,22 @@ def test_moments_of_a_logistic_probability(mean, var):
 def test_undefined_moments_are_refused(function, var):
     with pytest.raises(InferenceError, match="the quantity"):
         quadrature.moments(cavity(1.5, var), lambda u: (function(u), 0))
+
+
+def assert_passed_and_right(rule, belief, log_factor):
+    tilted, passed = rule(Integrand(log_factor, (), belief.mean, np.sqrt(belief.var), np.empty((len(belief.mean), 0))))
+    assert passed.all()
+    exact = [brute_force(mean, var, log_factor, [0]) for mean, var in zip(*belief, strict=True)]
+    assert_moments(belief, Tilted(*tilted), *np.transpose(exact))
+
+
+@pytest.mark.parametrize("sd", [5, 300, 1e5])
+def test_a_link_under_a_vague_belief_needs_no_panels(sd):
+    assert_passed_and_right(quadrature_bend.bend_tilt, cavity(sd * np.array([-4, -0.3, 1, 4.4, 7]), sd**2), logit)
+
+
+@pytest.mark.parametrize(("rule", "sd"), list(zip(quadrature_smooth.HERMITES, [0.1, 0.35, 0.7], strict=True)))
+def test_each_hermite_rule_passes_a_link_at_its_own_width(rule, sd):
+    assert_passed_and_right(
+        lambda factor: quadrature_smooth.hermite_tilt(rule, factor), cavity([-2, 0.3], sd**2), logit
+    )

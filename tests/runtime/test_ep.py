@@ -8,6 +8,7 @@ import pytest
 from examples_probit import EXAMPLES
 
 import fgdsl
+from fgdsl.regions.gaussian import dense_rows
 
 ROOT = Path(__file__).parents[2]
 ACCURACY = runpy.run_path(str(ROOT / "benchmarks" / "accuracy_ep.py"))
@@ -78,6 +79,35 @@ def test_blocks_of_sorted_rows_reach_the_fixed_point_of_damped_sweeps(name):
     post = model.infer(data, query=["beta"])
     assert post.iterations <= 6
     assert_same_weights(post, model.infer(data, query=["beta"], damping=0.2))
+
+
+@pytest.mark.parametrize("damping", [None, 0.3])
+def test_kernels_give_what_numpy_gives(damping, monkeypatch):
+    model = fgdsl.parse("""
+        a ~ Normal(1, var=4); beta ~ Normal(0, S)
+        z[i] ~ Probit(dot(x[i], beta) + a + known[i])
+        y[i] ~ Flip(z[i], 0.1)
+        w[j] ~ Logit(dot(x2[j], beta))
+    """)
+    data, rng = example("corrupted_labels", 20_000), np.random.default_rng(1)
+    data = {"x": data["x"], "y": data["y"], "S": 0.01, "known": rng.normal(0, 0.1, 20_000)}
+    data |= {"x2": data["x"][:3000], "w": data["y"][:3000]}
+    plain = model.infer(data, damping=damping)
+    monkeypatch.setattr(dense_rows, "LONG_PLATE", 1000)
+    tiled = model.infer(data, damping=damping)
+    assert_same_weights(tiled, plain, 1e-8)
+    np.testing.assert_allclose(tiled["z"].probs, plain["z"].probs, atol=1e-9)
+
+
+@pytest.mark.parametrize("seed", [5, 7, 9])
+def test_many_sharply_separated_but_corrupted_labels_converge(seed):
+    rng = np.random.default_rng(seed)
+    x, weights = 1000 * rng.normal(size=(5000, 2)), rng.normal(size=2)
+    y = (x @ weights + rng.normal(size=5000) > 0) ^ (rng.random(5000) < 0.2)
+    post = CORRUPTED.infer({"x": x, "y": y, "S": 1.0, "alpha": 0.2}, query=["beta"])
+    mean = post["beta"].mean
+    assert post.converged
+    assert mean @ weights > 0.9999 * np.linalg.norm(mean) * np.linalg.norm(weights)
 
 
 def test_a_flat_prior_is_the_limit_of_a_wide_one_unless_the_labels_separate():

@@ -250,7 +250,7 @@ def cost_of(linear: Linear, size: int, stride: int = 1) -> tuple[float, bool]:
 
 def gram(rows: Floats, weights: Floats) -> Floats:
     """Σᵣ weights[r]·rows[:, r] rows[:, r]ᵀ, for weights of any sign."""
-    if rows.size < BLOCK_ROWS or len(rows) < 12:
+    if rows.size < BLOCK_ROWS:
         return (rows * weights).dot(rows.T)
     if weights.min() >= 0:
         scaled = rows * np.sqrt(weights)
