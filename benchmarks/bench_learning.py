@@ -1,4 +1,4 @@
-"""Variational mixtures, Baum-Welch and structural time series, beside scikit-learn, BayesPy, hmmlearn and statsmodels."""
+"""Mixtures, Baum-Welch and structural time series, beside scikit-learn, BayesPy, hmmlearn and statsmodels."""
 
 import sys
 import warnings

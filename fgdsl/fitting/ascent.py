@@ -113,8 +113,9 @@ class _Space:
 
 def settled(sweep: Sweep) -> Sweep:
     """The sweep once its beliefs have stopped changing."""
-    if sweep.problem.is_variational:
-        for sweep, converged in islice(climb(sweep, learn=False), sweep.problem.options.max_fit_iterations):  # noqa: B020
-            if converged:
-                break
+    steps = sweep.problem.options.max_fit_iterations * sweep.problem.is_variational
+    for new, converged in islice(climb(sweep, learn=False), steps):
+        sweep = new
+        if converged:
+            break
     return sweep

@@ -148,7 +148,10 @@ class _Fit:
 
     def _evaluate(self, state: State) -> Trial | None:
         if not self.grid:
-            return self._settled(state)
+            sweep = self._settled(state)
+            if sweep and self.problem.is_variational:  # only a sweep that is given the traced values leads back to them
+                return self.problem.attempt(state._replace(messages=sweep.state.messages))
+            return sweep
         with suppress(Error):
             return Integral(self.grid, self._settled, state, self.progress.tick)
         return None

@@ -20,6 +20,7 @@ Chart = Callable[[Any], Any]
 FEW = 1e-10  # a weight below it is no evidence
 FAINT = 0.1  # a message to a scale's log that is smaller comes from no whole observation
 FAR = 1e6  # a collapsing scale has moved further than this from its start
+VANISHED = 1e-28  # a share of its start
 LONGEST_LEAP = 5.0  # the factor by which extrapolation may change a scale
 
 
@@ -88,7 +89,7 @@ class Positive(Real):
         return np.log(np.where(value > 0, value, 1))
 
     def bound(self, free: Floats, near: Floats) -> Floats:
-        return np.clip(np.exp(free), near / LONGEST_LEAP, near * LONGEST_LEAP)
+        return near * np.exp(free - self.free(near)).clip(1 / LONGEST_LEAP, LONGEST_LEAP)
 
     def scale(self, value: Floats, messages: Messages) -> Any:
         return np.sqrt(np.abs(_slope(messages, LOG)))
@@ -105,13 +106,13 @@ class Positive(Real):
         return lambda z: value * (1 + scale * z) ** 2
 
     def _unbounded(self, value: Floats, messages: Messages) -> Any:
-        step = self.step(value, messages)
-        if step is None:
-            return np.zeros(value.shape, bool)
-        is_spread = messages[LOG].slope < 0
+        """Observations drive it on, far from its start; or it has come down to the rounding of their squares."""
+        vanished = (value <= self.start * VANISHED) & (self.start != 0)
+        if (step := self.step(value, messages)) is None:
+            return vanished & ~(self.is_faint(messages) & (LOG in messages))
+        is_spread, is_seen = messages[LOG].slope < 0, ~self.is_faint(messages)
         falls, rises = (step < value / 2) & (value < self.start / FAR), (step > 2 * value) & (value > self.start * FAR)
-        vanished = is_spread & (value == 0) & (self.start != 0)
-        return (np.where(is_spread, falls, rises) & ~self.is_faint(messages)) | vanished
+        return is_seen & np.where(is_spread, falls | vanished, rises | (value * VANISHED > self.start))
 
     def has_collapsed(self, value: Floats, messages: Messages) -> bool:
         return bool(self._unbounded(value, messages).any())
@@ -119,8 +120,8 @@ class Positive(Real):
     def remarks(self, value: Floats, messages: Messages) -> Iterator[str]:
         if self.has_collapsed(value, messages):
             yield _collapse(element(self.name, first(self._unbounded(value, messages))))
-        elif (vanished := np.abs(value) < 1e-8 * np.abs(self.start)).any():
-            yield f"{element(self.name, first(vanished))} has fallen to practically zero, beside its start."
+        elif (vanished := (value < self.start / FAR) & self.is_faint(messages)).any():
+            yield f"{element(self.name, first(vanished))} has fallen to practically zero."
 
 
 class Probability(Real):

@@ -38,7 +38,11 @@ def second_side(nodes: Sequence[Node], unknowns: Unknowns) -> frozenset[str]:
         if is_second[group_of(pair[0])] == is_second[group_of(pair[1])]:
             message = f"{pair[0].text} and {pair[1].text} multiply each other, but other statements hold them together"
             raise ModelError(message, node.source.span, "The two factors of a product must be independent a priori.")
-    for node, _ in found:
+    for node, pair in found:
+        # Hidden scores can shift all together, and take an intercept with them. So it stays joint with those.
+        scores = [side for side in pair if by_rows(node, side) and not is_second[group_of(side)]]
+        names = {name for side in scores for name in side.variables & unknowns.real}
+        can_shift = bool(names) and not node.defines and not any(unknowns.variables[name].observed for name in names)
         for part in node.mean.parts(lambda part: part.variable in unknowns.real):
-            is_second.setdefault(group_of(part.base), not by_rows(node, part))
+            is_second.setdefault(group_of(part.base), not (can_shift or by_rows(node, part)))
     return frozenset(name for name in unknowns.real if is_second.get(joined[name]))

@@ -1,0 +1,88 @@
+"""Scalars on a grid, against plain quadrature over a fixed fine one."""
+
+import numpy as np
+import pytest
+from scipy import optimize, special, stats
+
+import fgdsl
+
+Y = np.array([28.0, 8, -3, 7, -1, 1, 18, 12])
+SE = np.array([15.0, 10, 16, 11, 9, 11, 10, 18])
+
+
+def check(post, logs, cell, **values):
+    weights = special.softmax(logs)
+    assert post.converged and post.log_evidence == pytest.approx(special.logsumexp(logs) + np.log(cell), abs=2e-3)
+    for name, value in values.items():
+        mean = np.sum(weights * value)
+        sd = np.sqrt(np.sum(weights * (value - mean) ** 2))
+        assert (post[name].mean, post[name].sd) == pytest.approx((mean, sd), abs=3e-3 * sd)
+
+
+def schools(taus):
+    evidence = [stats.multivariate_normal.logpdf(Y, cov=25 + np.diag(tau**2 + SE**2)) for tau in taus]
+    return evidence + stats.gamma.logpdf(taus, 2, scale=2)
+
+
+def test_eight_schools():
+    taus = np.arange(0.02, 40, 0.04)
+    post, logs = fgdsl.load("models/eight_schools.fg").infer({"y": Y, "se": SE}), schools(taus)
+    check(post, logs, 0.04, tau=taus)
+    exact = np.interp([0.05, 0.95], np.cumsum(special.softmax(logs)), taus + 0.02)
+    np.testing.assert_allclose(post["tau"].interval(0.9), exact, rtol=0.01)
+
+
+@pytest.mark.parametrize("scale", [1e-6, 1, 1e5])
+def test_the_range_finds_itself(scale):
+    y = scale * np.random.default_rng(0).normal(size=200)
+    post = fgdsl.parse("s ~ Gamma(shape=1, rate=1e-5); y[i] ~ Laplace(loc=0, scale=s + s)").infer({"y": y})
+    s = scale * np.arange(0.2, 0.8, 0.001)
+    logs = stats.laplace.logpdf(y[:, None], scale=2 * s).sum(axis=0) + stats.expon.logpdf(s, scale=1e5)
+    check(post, logs, 0.001 * scale, s=s)
+
+
+@pytest.mark.parametrize(("centre", "y"), [(0, 9), (0.5, 9), (0.1, 0.3), (0, 0.02)])
+def test_two_modes(centre, y):
+    model = fgdsl.parse("m ~ Normal(centre, var=4); y ~ Normal(m^2, sd=0.05)")
+    post, m = model.infer({"centre": centre, "y": y}, messages={"m": fgdsl.Grid()}), np.arange(-4, 4, 0.001)
+    check(post, stats.norm.logpdf(m, centre, 2) + stats.norm.logpdf(y, m**2, 0.05), 0.001, m=m)
+
+
+def test_two_scalars_with_two_modes():
+    model = fgdsl.parse("a ~ Normal(0.3, var=1); b ~ Normal(0, var=1); y ~ Normal(a * b, sd=0.5)")
+    post = model.infer({"y": 4.0}, messages={"a": fgdsl.Grid(), "b": fgdsl.Grid()})
+    a, b = np.meshgrid(*[np.arange(-7, 7, 0.05)] * 2)
+    check(post, stats.norm.logpdf(a, 0.3) + stats.norm.logpdf(b) + stats.norm.logpdf(4, a * b, 0.5), 0.05**2, a=a, b=b)
+
+
+def test_two_precisions_over_a_chain():
+    rng, n = np.random.default_rng(0), 30
+    y = np.cumsum(rng.normal(size=n)) + rng.normal(size=n)
+    text = """a ~ Gamma(shape=2, rate=2); b ~ Gamma(shape=2, rate=2)
+        x[0] ~ Normal(0, precision=a); x[t] ~ Normal(x[t-1], precision=a); y[t] ~ Normal(x[t], precision=b)"""
+    values, vectors = np.linalg.eigh(np.minimum.outer(*[np.arange(1.0, n + 1)] * 2))
+    a, b = np.exp(np.meshgrid(*[np.arange(-4, 3, 0.1)] * 2))
+    logs = stats.norm.logpdf(y @ vectors, 0, np.sqrt(values / a[..., None] + 1 / b[..., None])).sum(axis=-1)
+    logs += sum(stats.gamma.logpdf(each, 2, scale=0.5) + np.log(each) for each in (a, b))
+    post = fgdsl.parse(text).infer({"y": y})
+    check(post, logs, 0.01, a=a, b=b)
+    gains = values / (values + (a / b)[..., None])
+    np.testing.assert_allclose(
+        post["x"].mean, vectors @ (np.tensordot(special.softmax(logs), gains) * (y @ vectors)), atol=2e-3
+    )
+
+
+def test_learning_over_a_grid():
+    text = """mu ~ Normal(0, sd=5); tau ~ Gamma(shape=2, rate=r)
+        theta[j] ~ Normal(mu, sd=tau); y[j] ~ Normal(theta[j], sd=se[j] / 3)"""
+    post, taus = fgdsl.parse(text).infer({"y": Y, "se": SE, "r": 1}, learn="r"), np.arange(0.1, 60, 0.2)
+    evidence = [stats.multivariate_normal.logpdf(Y, cov=25 + np.diag(tau**2 + SE**2 / 9)) for tau in taus]
+    found = optimize.minimize_scalar(
+        lambda r: -special.logsumexp(evidence + stats.gamma.logpdf(taus, 2, scale=1 / r), b=0.2), bounds=(0.01, 2)
+    )
+    assert (post.params["r"], post.log_evidence) == pytest.approx((found.x, -found.fun), abs=2e-3)
+
+
+def test_a_grid_refuses_arrays():
+    with pytest.raises(fgdsl.ModelError, match="cannot take theta"):
+        fgdsl.load("models/eight_schools.fg").infer({"y": Y, "se": SE}, messages={"theta": fgdsl.Grid()})
