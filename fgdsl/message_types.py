@@ -32,7 +32,7 @@ class Point(MessageType):
 
 @dataclass(frozen=True)
 class Mixture(MessageType):
-    """Keep a chain's state as a mixture of at most this many Gaussians."""
+    """Keep a chain's state as at most this many Gaussians for each value of its discrete part."""
 
     components: int = 8
 
@@ -42,7 +42,7 @@ class Mixture(MessageType):
 
 @dataclass(frozen=True)
 class Particles(MessageType):
-    """Keep a chain's state as this many weighted draws."""
+    """Keep this variable of a chain as so many weighted draws. The others stay Gaussian where they can."""
 
     count: int = 10_000
 

@@ -115,8 +115,19 @@ def test_sums_over_the_chain_leave_the_fit_alone(messages):
         data, messages=messages
     )
     assert post.log_evidence == model.infer(data, messages=messages).log_evidence
-    assert post["busy"].probs == pytest.approx(np.bincount(paths.sum(1), weights)[post["busy"].states], abs=0.03)
+    assert_near(post["busy"], *moments(paths.sum(axis=1), weights), 0.06)
     assert post["area"].mean == pytest.approx(mean.sum(), abs=0.1 * post["area"].sd)
+
+
+@pytest.mark.parametrize("messages", [None, {"s": Particles(4000)}, {"x": Particles(8000)}])
+def test_joint_draws_against_enumeration(messages):
+    model, data = example("switching", 8)
+    paths, _, weights, mean, sd = regimes(data, 8)
+    draws = model.infer(data, messages=messages).sample(3000)
+    assert np.mean(draws["s"][:, 1:] != draws["s"][:, :-1], axis=0) == pytest.approx(
+        weights @ np.diff(paths) ** 2, abs=0.04
+    )
+    assert np.all(np.abs([draws["x"].mean(axis=0) - mean, draws["x"].std(axis=0) - sd]) < 0.1 * sd)
 
 
 # Sigma points
@@ -336,6 +347,16 @@ def test_a_smoother_that_stores_little_gives_the_same_answer(monkeypatch):
     whole = model.infer(data)
     monkeypatch.setattr("fgdsl.regions.sequential.particles.STORED_BYTES", 1)
     assert np.array_equal(model.infer(data)["x"].mean, whole["x"].mean)
+
+
+def test_a_filter_carries_what_a_derived_sum_reads():
+    model, data = example("switching", 6)
+    paths, _, weights, mean, _ = regimes(data, 6)
+    post = fgdsl.parse(f"{model}\nbusy = sum(s); twice[t] = 2 * x[t]; area = sum(twice)").filter(
+        data, messages={"x": Mixture(64)}
+    )
+    assert post["busy"].probs == pytest.approx(np.bincount(paths.sum(axis=1), weights))
+    assert post["area"].mean == pytest.approx(2 * mean.sum())
 
 
 def test_the_filter_holds_one_step():

@@ -18,6 +18,8 @@ from fgdsl.compiler.syntax.tree import Name
 from fgdsl.errors import ModelError
 from fgdsl.message_types import Mixture, Particles
 
+HIDDEN = "projection "  # begins the name of each unknown that the compiler adds
+
 
 @dataclass(frozen=True)
 class Roles:
@@ -62,7 +64,7 @@ def is_switching(unknowns: Unknowns, nodes: Sequence[Node]) -> bool:
 
 
 def assign(model: TypedModel, query: Sequence[str], request: Request) -> Roles:
-    unknowns = _found(model, query)
+    unknowns = _found(model, query, request)
     _check_request(unknowns, request)
     particles, mixtures = request.having(Particles), request.having(Mixture)
     if particles:
@@ -70,7 +72,7 @@ def assign(model: TypedModel, query: Sequence[str], request: Request) -> Roles:
         return _with_particles(method, "as asked", unknowns, frozenset(particles))
     scalars = sorted(name for name in unknowns.parameters if not unknowns.variables[name].dims)
     if 0 < len(scalars) <= MOST_GRIDDED and request.task == "infer":
-        unknowns = min(unknowns, _found(model, query, scalars), key=lambda each: bool(_obstacle(each)))
+        unknowns = min(unknowns, _found(model, query, request, scalars), key=lambda each: bool(_obstacle(each)))
     if obstacle := _obstacle(unknowns):
         relation, reason = obstacle
         if mixtures:
@@ -85,7 +87,31 @@ def assign(model: TypedModel, query: Sequence[str], request: Request) -> Roles:
     return Roles(asked, why, unknowns, unknowns.real)
 
 
-def _found(model: TypedModel, query: Sequence[str], gridded: Sequence[str] = ()) -> Unknowns:
+def _found(model: TypedModel, query: Sequence[str], request: Request, gridded: Sequence[str] = ()) -> Unknowns:
+    """The unknowns. A smoother leaves what single steps cannot predict to draws that follow it."""
+    fixed = {name: replace(model.variables[name], observed=True) for name in gridded}
+    model = replace(model, variables=model.variables | fixed)
+    fit = find_unknowns(model, (), False)
+
+    def is_local(name: str) -> bool:
+        unknowns = find_unknowns(model, [name], False)
+        own = (relation.value for relation in unknowns.relations if relation.name == name)
+        reads = (part for value in own for part in value.parts(lambda p: p.op == "over" or p.variable is not None))
+        return unknowns.latent == fit.latent and all(unknowns.is_known(part) or not _is_whole(part) for part in reads)
+
+    follows = request.task == "infer" and has_chain(fit) and fit.latent >= dict(request.messages).keys()
+    sampled = tuple(name for name in query if follows and not (name in fit.fitted or is_local(name)))
+    parents = [name for name in model.variables if sampled and name in fit.latent | set(gridded)]
+    unknowns = _written_out(model, list(dict.fromkeys(name for name in (*query, *parents) if name not in sampled)))
+    return replace(unknowns, gridded=tuple(gridded), sampled=sampled, asked=tuple(query))
+
+
+def _is_whole(part: Expr) -> bool:
+    """Whether it takes in whole axes of a plate."""
+    return part.op == "over" or any(dim.root.chain or dim.root.indexed for dim in part.shape)
+
+
+def _written_out(model: TypedModel, query: Sequence[str]) -> Unknowns:
     """Each part of a conjunction is a constraint of its own, and an abbreviation used as a vector is an unknown."""
 
     def parts(relation: Relation) -> list[Relation]:
@@ -93,13 +119,11 @@ def _found(model: TypedModel, query: Sequence[str], gridded: Sequence[str] = ())
             return [relation]
         return [each for side in relation.value.args for each in parts(replace(relation, value=side))]
 
-    fixed = {name: replace(model.variables[name], observed=True) for name in gridded}
-    unknowns = find_unknowns(replace(model, variables=model.variables | fixed), query, False)
+    unknowns = find_unknowns(model, query, False)
     wholes = (part for r in unknowns.relations for part in r.value.parts(lambda part: part.op == "over"))
     if spelled := {part.text.partition("[")[0] for part in wholes if not unknowns.is_known(part)} & model.abbreviations:
-        return _found(replace(model, abbreviations=model.abbreviations - spelled), query, gridded)
-    relations = tuple(part for relation in unknowns.relations for part in parts(relation))
-    return replace(unknowns, relations=relations, gridded=tuple(gridded))
+        return _written_out(replace(model, abbreviations=model.abbreviations - spelled), query)
+    return replace(unknowns, relations=tuple(part for relation in unknowns.relations for part in parts(relation)))
 
 
 def _check_request(unknowns: Unknowns, request: Request) -> None:
@@ -193,7 +217,7 @@ def _with_particles(method: Particles, why: str, unknowns: Unknowns, named: froz
             raise ModelError(message, relation.source.span, hint)
         relation, parts = _projected(relation, unknowns, gaussian)
         for part in parts:
-            name, plate = f"{relation.name or relation.kind} input {len(variables)}", relation.plate
+            name, plate = f"{HIDDEN}{len(variables) - len(unknowns.variables) + 1}", relation.plate
             variables[name] = Variable(
                 name, (*(index.dim for index in plate), *part.shape), "real", relation.source.span
             )

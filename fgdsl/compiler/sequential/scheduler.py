@@ -8,6 +8,7 @@ import networkx as nx
 
 from fgdsl.compiler.schedule.context import Context
 from fgdsl.compiler.schedule.fitting import write_fit
+from fgdsl.compiler.schedule.forward import follow
 from fgdsl.compiler.schedule.functions import per_row
 from fgdsl.compiler.schedule.outputs import Outputs
 from fgdsl.compiler.schedule.predictions import counts_states
@@ -15,7 +16,7 @@ from fgdsl.compiler.schedule.printer import Printer, quoted, tupled
 from fgdsl.compiler.schedule.steps import FUNCTION, Schedule
 from fgdsl.compiler.semantics.expressions import Expr
 from fgdsl.compiler.sequential.printer import RowPrinter
-from fgdsl.compiler.sequential.roles import Roles, nonlinear_names, time_axis
+from fgdsl.compiler.sequential.roles import HIDDEN, Roles, nonlinear_names, time_axis
 from fgdsl.compiler.sequential.stages import STATE, Stage
 from fgdsl.message_types import Particles
 
@@ -28,23 +29,16 @@ def schedule_chain(roles: Roles, context: Context, graph: nx.MultiGraph, trimmed
     steps.heading = "Unknowns"
     for name, array in context.arrays.items():
         steps.define(array, _unknown(context, name, name in roles.gaussian))
-    smooths = context.request.task != "filter"
     belief, factors = steps.reserve("belief"), []
     for stage in stages:
-        if (
-            stage.rule == "Weigh"
-            and not stage.ports
-            and not any(context.model.variables[n].gaps for n in stage.body.variables)
-        ):
+        has_gaps = any(context.model.variables[name].gaps for name in stage.body.variables)
+        if stage.rule == "Weigh" and not (stage.ports or has_gaps):
             context.evidence.append(_known_weight(context, stage))
             continue
-        factor = _factor(context, stage)
-        is_apart = stage.is_wide and smooths
-        factors += [] if is_apart else [factor]
+        factors.append(_factor(context, stage))
         if stage.rule == "Predict" and stage.target:
             key = f"np.s_[{', '.join(Printer(context, stage.plate).key(stage.target.positions)) or '...'}]"
-            code = f"{belief}.{'over_paths' if is_apart else 'marginal'}({factor})"
-            answers.add_prediction(stage.as_prediction(), key, code)
+            answers.add_prediction(stage.as_prediction(), key, f"{belief}.marginal({factors[-1]})")
     for name in filter(context.arrays.__contains__, context.unknowns.query):
         steps.heading, variable = "Results", context.model.variables[name]
         vector = variable.is_vector and not variable.states and time_axis(variable) != len(variable.dims) - 1
@@ -56,19 +50,20 @@ def schedule_chain(roles: Roles, context: Context, graph: nx.MultiGraph, trimmed
     lists = (f"[{', '.join(names)}]" for names in (factors, context.arrays.values()))
     timeline = steps.new("timeline", f"sequential.Timeline({', '.join(lists)})")
     plan = steps.new("plan", _plan(context, roles, timeline))
-    steps.define(belief, f"{plan}.{'smooth' if smooths else 'filter'}(options)")
+    steps.define(belief, f"{plan}.{'filter' if context.request.task == 'filter' else 'smooth'}(options)")
     known = list(context.evidence)
     context.plans.append(f"{belief}.plan")
-    context.runs.append(f"{belief}.run")
-    context.evidence.append(f"{belief}.run.log_evidence")
+    context.runs.append(belief)
+    context.evidence.append(f"{belief}.log_evidence")
     context.notes += _notes(roles, stages)
     if context.unknowns.gridded:
         context.fitting.differenced |= context.learned.keys()
-        return steps.schedule(write_fit(context, [], answers), context.data.values())
-    result = f"{belief}.report({answers.result()[1]})"
-    if context.learned:
-        evidence = " + ".join([*known, f"{plan}.log_evidence(options)"])
-        result = _learn(context, evidence, result, isinstance(roles.method, Particles))
+        result = write_fit(context, [], answers)
+    else:
+        result = f"{belief}.report({answers.result()[1]})"
+        result = _learn(context, " + ".join([*known, f"{plan}.log_evidence(options)"]), result, roles)
+    if context.unknowns.sampled:
+        result = follow(context, result, answers)
     return steps.schedule(result, context.data.values())
 
 
@@ -93,9 +88,9 @@ def _plan(context: Context, roles: Roles, timeline: str) -> str:
 def _notes(roles: Roles, stages: Sequence[Stage]) -> Iterator[str]:
     if isinstance(roles.method, Particles):
         return
-    averaged = [s.name for s in stages if s.rule == "Predict" and (s.is_wide or not roles.is_linear(s.body))]
+    averaged = [s.name for s in stages if s.rule == "Predict" and not roles.is_linear(s.body)]
     for name in dict.fromkeys(averaged):
-        yield f"{name} is averaged over draws from the posterior."
+        yield f"{name} is averaged over quasi-random draws from the posterior."
 
 
 def _unknown(context: Context, name: str, is_gaussian: bool) -> str:
@@ -104,6 +99,7 @@ def _unknown(context: Context, name: str, is_gaussian: bool) -> str:
     arguments += [f"time_axis={time_axis(variable)}"] * (time_axis(variable) is not None)
     arguments += [f"seen={context.data.get(name)}"] * variable.observed
     arguments += ["declared=True"] * bool(variable.declared and variable.states)
+    arguments += ["hidden=True"] * name.startswith(HIDDEN)
     kind = "states" if variable.states else "gaussian" if is_gaussian else "points"
     return f"sequential.{kind}({', '.join(arguments)})"
 
@@ -190,8 +186,11 @@ def _time(stage: Stage) -> Expr | None:
     return next((index.expr for index in stage.plate if index.dim.root.chain), None)
 
 
-def _learn(context: Context, evidence: str, posterior: str, is_noisy: bool) -> str:
-    steps = context.steps
+def _learn(context: Context, evidence: str, posterior: str, roles: Roles) -> str:
+    """Code for the posterior under the best values of the learned inputs, if there are any."""
+    if not context.learned:
+        return posterior
+    steps, is_noisy = context.steps, isinstance(roles.method, Particles)
     steps.heading = "The chain, under one choice of the learned inputs"
     steps.define(["options", *(context.data[name] for name in context.learned)], FUNCTION)
     for steps.heading, code in {"The evidence": evidence, "Results": posterior}.items():

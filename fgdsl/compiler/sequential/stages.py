@@ -32,12 +32,6 @@ class Stage(Node):
     def linear(self) -> tuple[Expr, ...]:
         return (self.target, *self.ports) if self.target and self.defines else self.ports
 
-    @property
-    def is_wide(self) -> bool:
-        """Whether it predicts from whole axes of a plate, which no single step holds."""
-        dims = (dim.root for port in self.ports for dim in port.shape)
-        return self.rule == "Predict" and any(dim.chain or (dim.indexed and self.source.kind == "=") for dim in dims)
-
     def as_prediction(self) -> Prediction:
         assert self.target
         return Prediction(self.source, self.plate, self.target, self.body, (), self.ports, "averaged")

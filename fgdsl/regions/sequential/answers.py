@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
+from numpy.random import Generator
 from scipy import special
 
-from fgdsl.arrays import MEMORY_LIMIT, Floats, Integers
+from fgdsl.arrays import MEMORY_LIMIT, Array, Floats, Integers
 from fgdsl.errors import InferenceError
 from fgdsl.kernels import kernel
 from fgdsl.regions.sequential.components import Components, filled
-from fgdsl.regions.sequential.factors import Factor, Predict, Query
+from fgdsl.regions.sequential.factors import Factor, Predict, Query, Variable
 from fgdsl.regions.sequential.timeline import Placed, Timeline
 from fgdsl.rules import distributions, normal
 from fgdsl.rules.messages import Marginal
@@ -112,30 +112,30 @@ class Quantiles(Answers):
 
 
 class Paths(Answers):
-    """Joint draws, (elements, draws), of the elements that one question reads."""
+    """Joint draws of all elements."""
 
-    def __init__(self, timeline: Timeline, question: Predict, count: int) -> None:
+    def __init__(self, timeline: Timeline, count: int, rng: Generator) -> None:
         super().__init__([])
-        self.timeline = timeline
-        self.elements = np.unique(np.concatenate([timeline.numbers(port).ravel() for port in question.ports]))
-        if 8 * len(self.elements) * count > MEMORY_LIMIT / 2:
-            raise InferenceError(f"`{question.label}` reads too many unknowns to draw; leave it out with query=")
-        self.values, self._steps = np.zeros((len(self.elements), count)), timeline.first[self.elements]
+        if 8 * len(timeline.first) * count > MEMORY_LIMIT:
+            raise InferenceError(f"{count:,} draws of the whole chain are too many for memory")
+        self.timeline, self.count, self.rng = timeline, count, rng
+        self._values, self._chosen = np.zeros((len(timeline.first), count)), np.empty(0, np.intp)
+        order = np.argsort(timeline.first)
+        self._born = np.split(order, np.searchsorted(timeline.first[order], np.arange(timeline.steps)))[1:]
 
     def record(self, rows: Sequence[tuple[Placed, int]], belief: Components, weights: Floats) -> None:
         pass
 
     def keep(self, step: int, paths: Components) -> None:
-        for place in np.flatnonzero(self._steps == step):
-            element = self.elements[place]
+        if self.timeline.closes[step]:
+            self._chosen = self.rng.permutation(max(self.count, len(paths)))[: self.count] % len(paths)
+        for element in self._born[step]:
             values = paths.mean.T if self.timeline.is_gaussian[element] else paths.points
-            self.values[place] = values[self.timeline.slot[element]]
+            self._values[element] = values[self.timeline.slot[element], self._chosen]
 
-    def answer(self, question: Predict, answers: Answers) -> None:
-        placed = Placed(question, lambda each: np.searchsorted(self.elements, self.timeline.numbers(each)), 0, True)
-        count = self.values.shape[1]
-        draws = replace(Components.start(self.timeline, 0), log_weights=np.zeros(count), points=self.values)
-        answers.record([(placed, row) for row in question.rows()], draws, np.full(count, 1 / count))
+    def of(self, variable: Variable) -> Array:
+        values = np.moveaxis(self._values[self.timeline.numbers(variable.whole())], -1, 0)
+        return values if variable.states is None else values.astype(np.intp)
 
 
 def _tally(values: Floats, weights: Floats) -> list[tuple[Any, Any]]:

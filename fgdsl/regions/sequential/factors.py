@@ -23,6 +23,7 @@ class Variable:
     time_axis: int | None = None
     seen: Array | None = None  # where it is partly observed
     declared: bool = False  # elements with no definition have weight 1
+    hidden: bool = False  # the compiler added it
 
     def times(self) -> Integers:
         """The step of each element, or -1."""

@@ -69,7 +69,7 @@ class Mixture(Plan):
                 history.append(Step(belief, weights, labels, merged))
             belief = merged.take(merged.origin)
         if isinstance(answers, Paths):
-            self._draw_paths(history, answers, seed)
+            self._draw_paths(history, answers)
         elif answers and smooths:
             self._smooth(history, answers)
         if has_merged:
@@ -106,16 +106,16 @@ class Mixture(Plan):
             answers.record(timeline.program[step][1], children, weights)
             later = children, weights
 
-    def _draw_paths(self, history: list[Step], answers: Paths, seed: int) -> None:
+    def _draw_paths(self, history: list[Step], answers: Paths) -> None:
         """Backward: each path tries some parts of the component that it came from, and keeps one that fits it."""
-        timeline, rng = self.timeline, np.random.default_rng(seed)
-        later = Components.start(timeline, self.paths)
+        timeline, rng = self.timeline, answers.rng
+        later = Components.start(timeline, answers.count)
         for step in reversed(range(timeline.steps)):
             children, weights, labels, _ = history[step]
             origin = 0 * later.origin if timeline.closes[step] else later.origin
             order, totals = np.argsort(labels, kind="stable"), np.bincount(labels, weights)
             draws = np.cumsum(totals)[origin] - totals[origin] * rng.random(
-                (TRIES if len(totals) < len(labels) else 1, self.paths)
+                (TRIES if len(totals) < len(labels) else 1, answers.count)
             )
             ends = np.cumsum(np.bincount(labels))
             places = np.searchsorted(np.cumsum(weights[order]), draws).clip(

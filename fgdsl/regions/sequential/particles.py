@@ -32,7 +32,7 @@ FEW, TOO_FEW = 50, 10  # effective sample sizes that deserve a remark, and no tr
 class Particles(Plan):
     def __init__(self, count: int, timeline: Timeline, why: str) -> None:
         super().__init__(timeline, why)
-        self.count = self.paths = count
+        self.count = count
 
     @cached_property
     def _everyone(self) -> Integers:
@@ -50,7 +50,7 @@ class Particles(Plan):
         stretch = max(STORED_BYTES // each, math.isqrt(timeline.steps), 1)
         if each * (min(2 * stretch, timeline.steps) * stores + 2 * CANDIDATES) > MEMORY_LIMIT:
             raise InferenceError(f"{self.method} need too much memory here; ask for fewer, by fgdsl.Particles(n)")
-        rng, belief = np.random.Generator(np.random.SFC64(seed)), Components.start(timeline, count)
+        rng, belief = Generator(np.random.SFC64(seed)), Components.start(timeline, count)
         sizes, fewest, starts, history = np.empty(timeline.steps), math.inf, [], list[Components]()
         for step, (_, questions) in enumerate(timeline.program):
             if stores and step % stretch == 0:

@@ -8,8 +8,9 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.random import Generator
 
-from fgdsl.arrays import Floats
+from fgdsl.arrays import Array, Floats
 from fgdsl.errors import InferenceError
 from fgdsl.regions.sequential.answers import Answers, Paths, Quantiles
 from fgdsl.regions.sequential.factors import Predict, Query
@@ -29,8 +30,6 @@ class Run:
 
 
 class Plan:
-    paths = 4000  # joint draws, where a question needs them
-
     def __init__(self, timeline: Timeline, why: str) -> None:
         self.timeline, self.why = timeline, why
 
@@ -77,24 +76,26 @@ class Belief:
     def __init__(self, plan: Plan, smooths: bool, options: Any) -> None:
         self.plan, self._again = plan, partial(plan.run, smooths=smooths, options=options, seed=seed_of(options))
         self._answers = Answers(plan.timeline.factors)
-        self.run = self._again(self._answers)
+        run = self._run = self._again(self._answers)
+        self.log_evidence, self.approximations = run.log_evidence, run.approximations
+        self.converged, self.iterations, self.is_doubtful = run.converged, run.iterations, run.is_doubtful
 
     def marginal(self, question: Predict) -> Any:
         """Quantiles take another pass, so that no step's components need be stored."""
         is_gaussian = isinstance(question, Query) and not self.plan.timeline.points.width
         return _answer(question, self._answers, None if is_gaussian else self._again)
 
-    def over_paths(self, question: Predict) -> Any:
-        """For a question that the plan does not hold."""
-        self._again(paths := Paths(self.plan.timeline, question, self.plan.paths))
-        paths.answer(question, answers := Answers([question]))
-        return _answer(question, answers, partial(paths.answer, question))
+    def sample(self, count: int, rng: Generator) -> dict[str, Array]:
+        """Joint draws of the model's variables."""
+        with np.errstate(all="ignore"):
+            self._again(paths := Paths(self.plan.timeline, count, rng))
+        return {variable.name: paths.of(variable) for variable in self.plan.timeline.variables if not variable.hidden}
 
     def report(self, posterior: Any) -> Any:
         """Add what only this kind of run can tell."""
-        posterior.remarks += self.run.remarks
-        if self.run.effective_sample_size is not None:
-            posterior.effective_sample_size = self.run.effective_sample_size
+        posterior.remarks += self._run.remarks
+        if self._run.effective_sample_size is not None:
+            posterior.effective_sample_size = self._run.effective_sample_size
         return posterior
 
 

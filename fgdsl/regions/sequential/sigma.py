@@ -51,7 +51,7 @@ class SigmaPoints(Mixture):
             if rescued := self._rescued(smooths, options):
                 return rescued
             raise
-        return (belief.run.is_doubtful and self._rescued(smooths, options)) or belief
+        return (belief.is_doubtful and self._rescued(smooths, options)) or belief
 
     def _rescued(self, smooths: bool, options: Any) -> Belief | None:
         if not self.rescue:
@@ -59,7 +59,7 @@ class SigmaPoints(Mixture):
         with suppress(InferenceError):
             timeline = Timeline(*self.timeline.given, all_drawn=True)
             belief = Particles(self.rescue, timeline, "since sigma points fit badly").belief(smooths, options)
-            return None if belief.run.is_doubtful else belief
+            return None if belief.is_doubtful else belief
         return None
 
     def run(self, answers: Answers | None, smooths: bool, options: Any, seed: int) -> Run:
@@ -77,7 +77,7 @@ class SigmaPoints(Mixture):
         if isinstance(answers, Paths):
             one = Components.start(timeline, 1)
             beliefs = (replace(one, mean=mean[None], cov=cov[None]) for mean, cov in zip(means, covs, strict=True))
-            self._draw_paths([Step(each, np.ones(1), one.origin, each) for each in beliefs], answers, seed)
+            self._draw_paths([Step(each, np.ones(1), one.origin, each) for each in beliefs], answers)
         elif answers:
             self._answer(answers, means, covs)
         return run
