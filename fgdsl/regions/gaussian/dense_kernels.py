@@ -21,7 +21,7 @@ from fgdsl.kernels import both, kernel
 T = TypeVar("T")
 Four = tuple[float, float, float, float]
 
-WORTH_A_THREAD = 150_000  # loadings
+WORTH_A_THREAD = 2e7  # loadings times rank; below it, waking a core that sleeps can cost more than it saves
 SECOND_HALF = 0.45  # of the tiles; its thread is late by the time it takes to wake
 CACHE_LINE = 64  # bytes
 TILE = 128
@@ -70,7 +70,7 @@ class Tiles:
 
 def _shared_out(job: Callable[[int, int], T], tiles: Floats) -> list[T]:
     """`job(start, stop)` over all tiles, in two halves if they are worth a thread."""
-    if tiles.size < WORTH_A_THREAD:
+    if tiles.size * tiles.shape[1] / TILE < WORTH_A_THREAD:
         return [job(0, len(tiles))]
     middle = len(tiles) - int(SECOND_HALF * len(tiles))
     return list(both(lambda: job(0, middle), lambda: job(middle, len(tiles))))
