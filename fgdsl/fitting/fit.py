@@ -80,7 +80,24 @@ class _Fit:
         self.problem, self.options, self.grid, self.progress = problem, problem.options, grid, progress
 
     def posterior(self) -> Posterior:
-        problem, values = self.problem, {point.name: point.start for point in self.problem.learned}
+        problem, rng = self.problem, np.random.default_rng(self.options.rng)
+        trial, history, converged = self._from({point.name: point.start for point in problem.learned})
+        nudges = ((p.name, p.nudged(np.asarray(trial.state.values[p.name]), rng)) for p in problem.learned)
+        if self.options.tol and converged and (nudged := {name: value for name, value in nudges if value is not None}):
+            with suppress(Error, np.linalg.LinAlgError):
+                rival = self._from({**trial.state.values, **nudged})
+                if rival[2] and rival[0].objective > trial.objective + MARGIN:
+                    trial, history, converged = rival
+        posterior = trial.posterior()
+        posterior.history, posterior.converged = history, posterior.converged and converged
+        posterior.iterations = len(history) - 1 or posterior.iterations
+        for point in problem.learned:
+            posterior.params[point.name] = value = trial.state.values[point.name]
+            posterior.remarks.extend(point.remarks(np.asarray(value), trial.messages(point)))
+        return posterior
+
+    def _from(self, values: dict[str, Any]) -> tuple[Trial, list[float], bool]:
+        """The end of a fit, its history, and whether it converged."""
         trial: Trial
         if self.grid:
             state = self._first_state(State(values | {axis.name: axis.value(0.0) for axis in self.grid}, {}))
@@ -89,17 +106,11 @@ class _Fit:
         else:
             climb = self._best_start(State(values, {}))
             climb.advance(self.options.max_fit_iterations, self._em_is_slow)
-            trial, history, converged = climb.sweep, climb.history, climb.converged or not problem.is_variational
-        if problem.learned:
+            trial, history, converged = climb.sweep, climb.history, climb.converged or not self.problem.is_variational
+        if self.problem.learned:
             trial, converged = self._optimised(ascent.settled(trial) if isinstance(trial, Sweep) else trial, history)
-            converged &= not _has_collapsed(problem, trial)
-        posterior = trial.posterior()
-        posterior.history, posterior.converged = history, posterior.converged and converged
-        posterior.iterations = len(history) - 1 or posterior.iterations
-        for point in problem.learned:
-            posterior.params[point.name] = value = trial.state.values[point.name]
-            posterior.remarks.extend(point.remarks(np.asarray(value), trial.messages(point)))
-        return posterior
+            converged &= not _has_collapsed(self.problem, trial)
+        return trial, history, converged
 
     def _first_state(self, state: State) -> State:
         """For a grid. The model may have no weight at this node, but mistakes in the data show at all nodes."""

@@ -141,7 +141,7 @@ class Integral:
 
     def _scan(self) -> list[_Node]:
         """The local maxima along a line in each direction, the highest first."""
-        best, found = self._at(np.zeros(len(self.axes))), []
+        best, found = self._at(np.zeros(len(self.axes))), list[_Node]()
         for unit, axis in zip(np.eye(len(self.axes)), self.axes, strict=True):
             steps = np.sinh(_SCAN / 1.5) / 4 if axis.values == "real" else _SCAN
             line = [(self._at(best.free + s * unit) if s else best)._replace(sweep=None) for s in steps]

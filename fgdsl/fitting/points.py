@@ -65,6 +65,16 @@ class Real:
         scale = rough if weight is None else _ratio(1, np.sqrt(weight), rough)
         return lambda z: value + scale * z
 
+    def nudged(self, value: Floats, rng: np.random.Generator) -> Floats | None:
+        """Another start, if it has kept a symmetry that may hold it on a saddle: all zero, or columns alike."""
+        if (
+            type(self) is not Real
+            or not value.size
+            or (value.any() and not (_is_deficient(value) and _is_deficient(self.start)))
+        ):
+            return None
+        return value + 0.1 * (np.abs(value).max() or 1) * rng.standard_normal(value.shape)
+
     def remarks(self, value: Floats, messages: Messages) -> Iterator[str]:
         yield from ()
 
@@ -219,6 +229,10 @@ class Definite(Real):
     def remarks(self, value: Floats, messages: Messages) -> Iterator[str]:
         if self.has_collapsed(value, messages):
             yield _collapse(element(self.name, first(self._unbounded(value, messages))))
+
+
+def _is_deficient(matrix: Floats) -> bool:
+    return matrix.ndim == 2 and np.linalg.matrix_rank(matrix, rtol=1e-5) < min(matrix.shape)
 
 
 def _collapse(name: str) -> str:

@@ -135,7 +135,7 @@ def _of_parts(value: Floats, mean: Any, covariance: Any, doubt: Floats | None) -
     """Vectors with gaps are filled in given their other entries, so that their messages are those of whole ones."""
     length = covariance.shape[-1]
     missing = np.broadcast_to(np.isnan(value), (*value.shape[:-1], length))
-    empty = missing.all(axis=-1)
+    empty = np.asarray(missing.all(axis=-1))
     value, missing, entropy = np.where(missing, 0.0, value), missing & ~empty[..., None], 0.0
     if missing.any():
         precision, lost = plain(_whitening(covariance)[0]), missing[..., None] & missing[..., None, :]

@@ -108,6 +108,14 @@ def test_symmetric_starts_find_every_cluster(name, count):
     assert np.linalg.norm(centres[:, None] - means, axis=-1).min(axis=1).max() < 0.8
 
 
+@pytest.mark.parametrize("start", [0, 1])
+def test_loadings_that_start_alike_leave_their_saddle(start):
+    y = EXAMPLES["probabilistic_pca"](np.random.default_rng(0), 40, 4)["y"]
+    model = fgdsl.parse("z[i] ~ Normal(zeros(2), var=1); y[i] ~ Normal(W @ z[i], var=v)")
+    post = model.infer({"y": y - y.mean(axis=0), "W": np.full((4, 2), start), "v": 1}, learn=["W", "v"])
+    assert post.params["v"] == pytest.approx(np.linalg.eigvalsh(np.cov(y.T, bias=True))[:2].mean(), rel=1e-3)
+
+
 def test_the_same_call_gives_the_same_answer():
     model, data = load("bayesian_hmm"), EXAMPLES["bayesian_hmm"](np.random.default_rng(0), 60)
     one, two, other = (model.infer(data, rng=rng) for rng in (0, 0, 1))
