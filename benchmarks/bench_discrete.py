@@ -1,4 +1,4 @@
-"""Hidden Markov models, codes, lattices and networks, beside hmmlearn, dynamax, ldpc, PGMax and pyAgrum."""
+"""Hidden Markov models, codes, lattices, networks and clustering, beside hmmlearn, ldpc, pyAgrum and others."""
 
 import os
 import subprocess
@@ -204,4 +204,16 @@ def network_compilation():
     yield Row("500-node network: read and compile", seconds, note=f"goal 2 s{' (missed)' * (seconds > 2)}")
 
 
-JOBS = [hmm, hmm_dynamax, viterbi, chain_memory, ldpc, ising, network, network_compilation]
+def affinity_propagation():
+    from sklearn import cluster
+
+    S = examples.similarities(examples.clusters(np.random.default_rng(0), 1000, 10)[0])
+    program = compiled("affinity_propagation", {"S": S}, task="most_probable")
+    seconds, ours = best(lambda: np.flatnonzero(program.run({"S": S})["e"].diagonal()))
+    settings = {"preference": S[0, 0], "damping": 0.9, "random_state": 0}  # its default damping rarely converges
+    peer_seconds, (theirs, _) = best(lambda: cluster.affinity_propagation(S, **settings))
+    assert ours.tolist() == theirs.tolist()
+    yield Row("affinity propagation, 1,000 points", seconds, "scikit-learn", peer_seconds, 2, "the same exemplars")
+
+
+JOBS = [hmm, hmm_dynamax, viterbi, chain_memory, ldpc, ising, network, network_compilation, affinity_propagation]

@@ -62,14 +62,15 @@ def together(elements: Elements, axes: int) -> Together:
 
 def states(*ports: Elements | Together, plate: Shape) -> list[Array]:
     """Each port's states along an axis of its own, before the plate's axes."""
-    bits, widest, shapes = 0.0, 1, []
+    bits, widest, shapes, flat = 0.0, 1, [], (1,) * len(plate)
     for number, port in enumerate(ports, 1):
-        own = port.own if isinstance(port, _Block) else ()
-        count = port.elements.shape[-1] if isinstance(port, Together) else 1
-        bits += count * math.log2(len(_elements(port).states) or 1)
-        widest = max(widest, math.prod(own))
-        rows = port.values.shape[1:-1] if isinstance(port, _Summed) else (1,) * len(plate)
-        shapes.append((-1,) + (1,) * (len(ports) - number) + rows + own)
+        if isinstance(port, Elements):
+            bits, tail = bits + math.log2(len(port.states) or 1), flat
+        else:
+            bits += port.elements.shape[-1] * math.log2(len(port.elements.states) or 1)
+            tail = port.values.shape[1:-1] if isinstance(port, _Summed) else flat + getattr(port, "own", ())
+            widest = max(widest, port.elements.shape[-1])
+        shapes.append((-1,) + (1,) * (len(ports) - number) + tail)
     if bits > math.log2(MEMORY_LIMIT / (8 * COPIES * max(math.prod(plate), widest))):
         names = ", ".join(dict.fromkeys(_elements(port).variable.name for port in ports))
         raise InferenceError(

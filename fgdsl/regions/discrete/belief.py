@@ -103,7 +103,7 @@ class Belief:
         number, block = self._lowered.slots[count]
         plate = self._layout.plates[number]
         filled = (self._lowered.bits(count, plate) >= 0).any(axis=1)
-        ones = np.zeros((self._layout.batch, len(filled), *count.sizes))
+        ones = np.zeros((self._layout.batch, filled.size, *count.sizes))
         ones[..., 0] = 1
         if filled.any():
             ones[:, filled] = np.moveaxis(self._solution.ones(block), 0, -1)

@@ -16,6 +16,8 @@ from fgdsl.arrays import Floats
 from fgdsl.kernels import inlined
 from fgdsl.regions.discrete.semiring import NEGLIGIBLE, nested
 
+VANISHING = -750.0  # a log probability that is 0 as a double; such a count needs only to stay possible
+
 
 def workspace(bits: int) -> Floats:
     """`up` and `down`. A level has two entries for each bit, and a stretch's counts start at its first bit's."""
@@ -39,11 +41,13 @@ def count_messages(bits: int, table: Floats, place: int, up: Floats, down: Float
         down[entry] = -inf
     for count in range(bits + 1):
         down[root + count] = table[place + count]
-    for step in range(2 * depth):
-        level = min(step, 2 * depth - 1 - step)
-        _pass_level(up, down, 2 * bits * level, 1 << level, bits, most, maximise, step >= depth)
-    for count in range(most + 1):
-        total = _plus(total, table[place + count] + (up[root + count] if bits else 0.0), maximise)
+    for step in range(2 * depth + 1):  # up, across the root, and down
+        level = min(step, 2 * depth - step)
+        if level < depth:
+            _pass_level(up, down, 2 * bits * level, 1 << level, bits, most, maximise, step > depth, total)
+            continue
+        for count in range(most + 1):
+            total = _plus(total, table[place + count] + (up[root + count] if bits else 0.0), maximise)
     return total
 
 
@@ -55,10 +59,17 @@ def _plus(a: float, b: float, maximise: bool) -> float:
 
 @inlined
 def _pass_level(
-    up: Floats, down: Floats, level: int, width: int, bits: int, most: int, maximise: bool, downward: bool
+    up: Floats,
+    down: Floats,
+    level: int,
+    width: int,
+    bits: int,
+    most: int,
+    maximise: bool,
+    downward: bool,
+    weight: float,
 ) -> None:
-    """Join each two stretches of `width` bits, or send the pair's message down to both."""
-    reach = 0.0 if maximise else NEGLIGIBLE
+    """Join each two stretches of `width` bits, or send the pair's message down to both. `weight` is the total."""
     for first in range(0, bits, 2 * width):
         left, right, both = level + 2 * first, level + 2 * (first + width), level + 2 * (first + bits)
         size, best = min(2 * width, bits - first), 0
@@ -73,6 +84,8 @@ def _pass_level(
             while best < last and up[left + best + 1] + up[right + count - best - 1] > peak:
                 best += 1
                 peak = up[left + best] + up[right + count - best]
+            rough = maximise or (downward and up[both + count] + down[both + count] < weight + VANISHING)
+            reach = 0.0 if rough else NEGLIGIBLE
             low, high, total = max(best - 1, least), min(best + 1, last), 0.0
             while low > least and up[left + low] + up[right + count - low] > peak + reach:
                 low -= 1

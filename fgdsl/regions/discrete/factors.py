@@ -43,7 +43,9 @@ class Elements:
     def __init__(self, variable: Variable, picked: tuple[Integers, ...] | None = None) -> None:
         self.variable = variable
         self.picked = picked  # None for the whole variable
-        self.shape: Shape = variable.shape if picked is None else _broadcast([m.shape for m in picked])
+        self.shape: Shape = variable.shape if picked is None else picked[0].shape
+        if picked is not None and len(picked) > 1:
+            self.shape = _broadcast([m.shape for m in picked])
 
     @property
     def states(self) -> Array:
@@ -252,6 +254,8 @@ def _integers(values: ArrayLike | None) -> Integers | None:
 
 def _broadcast(shapes: list[Shape]) -> Shape:
     longest = max(shapes, key=len)
+    if shapes.count(longest) + shapes.count(()) >= len(shapes) and longest:
+        return longest
     distinct = set(shapes) - {(), (1,) * len(longest)}
     if len(distinct) > 1 or (distinct and len(*distinct) < len(longest)):
         return np.broadcast_shapes(*shapes)

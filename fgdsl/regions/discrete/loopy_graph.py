@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fgdsl.arrays import MEMORY_LIMIT, Integers, Mask
-from fgdsl.regions.discrete.form import Form, Scope
+from fgdsl.regions.discrete.form import Checks, Counts, Form, Scope
 from fgdsl.regions.discrete.semiring import borrowing
 
 EXTRA_NODES = 2  # that a factor may gain by merging
@@ -56,7 +56,8 @@ class Graph:
         self.merged = np.flatnonzero(counts > 1)
         self.table_count, self.check_count = len(entries), len(form.checks.starts) - 1
         self.count_count = sum(len(counts.starts) - 1 for counts in form.counts)
-        for wide in (form.checks, *form.counts):
+        wides: list[Checks | Counts] = [form.checks, *form.counts]
+        for wide in wides:
             starts, nodes = np.concatenate([starts, starts[-1] + wide.starts[1:]]), np.concatenate([nodes, wide.nodes])
         self.wiring = Wiring(starts, nodes, _starts(form.sizes[nodes]), form.offsets.astype(np.intp), entries)
         self._group_bounds = np.searchsorted(self.founders, bounds)

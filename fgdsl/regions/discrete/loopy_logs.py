@@ -68,8 +68,9 @@ class Logs:
         logs, places = weights.tables
         plain, (peaks, spreads) = np.empty_like(logs), np.empty((2, *places.shape))
         _exponentiate(logs, places, wiring.entries, plain, peaks, spreads)
-        state = self.messages, self.finite, self.zeros
-        self._all = Copy(weights.evidence, places, logs, plain, peaks, spreads, weights.odd, *weights.counts, *state)
+        count_logs, count_places = weights.counts
+        state = count_logs, count_places, self.messages, self.finite, self.zeros
+        self._all = Copy(weights.evidence, places, logs, plain, peaks, spreads, weights.odd, *state)
         width = np.diff(wiring.slots[wiring.starts]).max(initial=0) + 2
         stacks = np.empty((2, width + 2 * wiring.entries.max(initial=0)))
         self._scratch = Scratch(*np.empty((3, width)), *stacks)

@@ -90,7 +90,7 @@ class Lowered:
         self, items: Sequence[Elements | Factor], totals: list[Total], counting: bool
     ) -> list[Elements | Factor]:
         readers: dict[Variable, list[Elements | Factor]] = {total.ports[-1].variable: [] for total in totals}
-        for item in (*self.declared, *(item for item in items if isinstance(item, Elements))):
+        for item in [item for item in items if isinstance(item, Elements)] + self.declared:
             for port in (item,) if isinstance(item, Elements) else item.ports:
                 if port.variable in readers and item not in port.variable.definition:
                     readers[port.variable].append(item)

@@ -64,7 +64,7 @@ class Solver:
 
         return loopy.Solver(self.form).solve(options, sites)
 
-    def log_weight_of(self, states: Integers) -> float:
+    def log_weight_of(self, states: Array) -> float:
         total = kernels.weigh_counts(self.stars.starts, self.nodes, self.stars.tables, states)
         for nodes, log_weights, which in self.blocks:
             total += kernels.weigh(nodes[0], nodes[-1], log_weights, which, states)
@@ -93,7 +93,7 @@ class Solver:
             raise Unsuitable
         return odds
 
-    def _hubs_and_links(self) -> tuple[Integers, Floats, Integers, Integers]:
+    def _hubs_and_links(self) -> tuple[Integers, Floats, Array, Array]:
         """The hubs' nodes; the pairs' tables as rows, with the leaf's state first; each node's hub, and its table."""
         pairs = [block for block in self.blocks if len(block.nodes) == 2]
         counted, paired = np.zeros((2, self.form.node_count), np.uint8)
@@ -112,7 +112,7 @@ class Solver:
 
 
 class _Solution(Exact):
-    approximations = (LOOPY_MAXIMUM,)
+    approximations: tuple[str, ...] = (LOOPY_MAXIMUM,)
 
     def __init__(self, solver: Solver, options: Options) -> None:
         self.solver, self.stars = solver, solver.stars

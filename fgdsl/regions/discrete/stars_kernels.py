@@ -161,7 +161,7 @@ def _update(
             told = (t11 - t01 if hub > 0 else t10 - t00) if held else _through(t00, t01, t10, t11, hub - to_hubs[edge])
             bits[edge - first] = _most(own[edge], -hard) + told
 
-    kept, bar = min(len(likeliest), np.intp(last - first)), -inf
+    kept, bar = min(len(likeliest), stars.starts[star + 1] - stars.starts[star]), -inf
     for rank in range(kept):
         top[rank] = -inf
     for edge in range(first, last):
