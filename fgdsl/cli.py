@@ -166,7 +166,7 @@ def _messages(text: str) -> dict[str, Any]:
 
 
 class _Version(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *_: Any) -> None:  # type: ignore[override]
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any) -> None:
         from importlib.metadata import version
 
         print(f"fgdsl {version('fgdsl')}")

@@ -77,7 +77,7 @@ def _marked(words: str, width: int = 26) -> str:
     words = re.sub(r" \* |\[[^][]{1,16}\]", lambda match: match[0].replace(" ", "\0"), printable(words))
     lines = textwrap.wrap(words, width, break_long_words=False, break_on_hyphens=False, max_lines=8, placeholder=" ...")
     lines = [line.replace("\0", " ") for line in lines]
-    return "<br/>".join(escape(line, quote=False).replace("\\", "&#92;") for line in lines)
+    return "<br/>".join(escape(line, quote=False).replace("\\", "\\\\") for line in lines)
 
 
 def _small(words: str) -> str:
@@ -103,12 +103,12 @@ class _Canvas:
     def __init__(self, sketch: Sketch, compiled: Compiled | None) -> None:
         self.sketch = sketch
         self.observed = {v.name for v in compiled.model.variables.values() if v.observed} if compiled else set()
-        self.messages = list(messages(compiled.schedule, sketch.factors, self.observed)) if compiled else []
+        self.messages = list(messages(compiled, sketch.factors)) if compiled else []
         self.graph = pygraphviz.AGraph(directed=True, strict=False, rankdir="LR", nodesep=0.22, ranksep=0.3, pad=0.1)
         self.graph.graph_attr.update(fontname="Helvetica", fontsize=11)
         self.graph.node_attr.update(fontname="Helvetica", fontsize=12)
         self.graph.edge_attr.update(fontname="Helvetica", fontsize=11, dir="none", arrowsize=0.7)
-        self._uses = Counter(index for part in (*sketch.factors, *sketch.variables) for index in sorted(part.plate))
+        self._uses = Counter(index for factor in sketch.factors for index in factor.plate)
         self._plates: dict[tuple[str, ...], Any] = {(): self.graph}
         self._count = 0
 
@@ -138,8 +138,12 @@ class _Canvas:
         """A known value, as the solid box of Forney's notation."""
         self.edge(self.node("text", f"{_marked(label)} {_CLAMP}", plate), node, tailport="e")
 
-    def carried(self, factor: Factor, on_target: bool) -> list[Message]:
-        return [message for message in self.messages if message.factor is factor and message.on_target == on_target]
+    def sent(self, factor: Factor) -> list[Message]:
+        """On the edge of the variable that the factor defines."""
+        return [message for message in self.messages if message.factor is factor and message.on_target]
+
+    def read(self, factor: Factor, *variables: Variable) -> list[Message]:
+        return [m for m in self.messages if m.factor is factor and any(v.name in m.parents for v in variables)]
 
     def add_legend(self) -> None:
         rows = [
@@ -206,17 +210,19 @@ def _forney(canvas: _Canvas) -> None:
         bare = [a for a in bare if _spelled(a) in (*a.inputs, *(label for _, label in a.variables))]
         box = canvas.node("factor", _caption(factor, [a for a in factor.arguments if a not in functions + bare]), plate)
         if factor.target:
-            sources[factor.target].append(_Port(box, plate, factor.target.label, canvas.carried(factor, True)))
+            sources[factor.target].append(_Port(box, plate, factor.target.label, canvas.sent(factor)))
         for argument in factor.arguments:
-            node, carried = box, canvas.carried(factor, False)
+            node = box
             if argument in functions:
                 node = canvas.node("factor", _marked(text(argument.value)), plate)
+                carried = canvas.read(factor, *(variable for variable, _ in argument.variables))
                 canvas.edge(node, box, argument.name * (_spelled(argument) != text(argument.value)), carried, weight=4)
-                carried = []
             for name in argument.inputs:
                 canvas.clamp(name, node, plate)
             for variable, label in argument.variables:
-                readers[variable].append(_Port(node, plate, label, carried))
+                readers[variable].append(
+                    _Port(node, plate, label, canvas.read(factor, variable) if node == box else ())
+                )
     for starts, pasts, steps in sketch.chains():
         if steps and steps[0].name not in canvas.observed:
             plate = Plate.intersection(*(part.plate for part in starts + steps)) if starts else Plate()
@@ -255,10 +261,9 @@ def _bipartite(canvas: _Canvas) -> None:
     for factor in canvas.sketch.factors:
         box = canvas.node("factor", _caption(factor, factor.arguments), factor.plate)
         for variable, label in factor.parents:
-            carried = () if variable.name in canvas.observed else canvas.carried(factor, False)
-            canvas.edge(circles[variable], box, label * (label != variable.label), carried)
+            canvas.edge(circles[variable], box, label * (label != variable.label), canvas.read(factor, variable))
         if factor.target:
-            canvas.edge(box, circles[factor.target], "", canvas.carried(factor, True), weight=4)
+            canvas.edge(box, circles[factor.target], "", canvas.sent(factor), weight=4)
     canvas.add_legend()
 
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
-from fgdsl.compiler.schedule.steps import Schedule
+from fgdsl.compiler.driver import Compiled
 from fgdsl.display.sketch import Factor
 
 _MEANINGS = {  # by the last word of a step's name
@@ -15,7 +16,7 @@ _MEANINGS = {  # by the last word of a step's name
     "seen": "the likelihood of {}",
     "table": "the factor as a table of weights",
     "from": "the message to {}",
-    "cavity": "the cavity: the belief from all other factors",
+    "cavity": "the belief without this factor",
     "tilted": "the cavity times the factor, matched by a Gaussian",
     "mean": "the belief that the factor reads",
     "message": "the variational message",
@@ -34,12 +35,14 @@ class Message:
     legend: str
     repeated: bool
     factor: Factor | None = None
-    on_target: bool = False  # else it is on the edges that the factor reads
+    on_target: bool = False
+    parents: Collection[str] = ()  # or else it is on the edges of these variables, which the factor reads
     forward: bool = False  # from what is read to what is defined
 
 
-def messages(schedule: Schedule, factors: Sequence[Factor], observed: set[str]) -> Iterator[Message]:
+def messages(compiled: Compiled, factors: Sequence[Factor]) -> Iterator[Message]:
     """Numbered as `fgdsl explain` numbers them. Steps that only check or arrange data are left out."""
+    schedule, variables = compiled.schedule, compiled.model.variables
     by_statement = {id(factor.statement): factor for factor in factors}
     by_name = {factor.statement.name: factor for factor in factors}
     steps = (entry for item in (*schedule.constants, *schedule.body) for entry in item.flat(0))
@@ -52,10 +55,13 @@ def messages(schedule: Schedule, factors: Sequence[Factor], observed: set[str]) 
             if factor is None:
                 continue
             legend = f"{step.names[0]}: {_MEANINGS[role].format(name)}"
-            defines = factor.target is not None and factor.target.name not in observed
-            if role in ("cavity", "mean"):
-                yield Message(number, legend, depth > 0, factor, forward=True)
-            elif role in ("given", "forward", "belief") or (defines and role in ("table", "log_weights")):
-                yield Message(number, legend, depth > 0, factor, on_target=True, forward=True)
-            elif role != "log_weights" and factor.parents:
-                yield Message(number, legend, depth > 0, factor)
+            message = partial(Message, number, legend, depth > 0, factor)
+            defines = factor.target is not None and not variables[factor.target.name].observed
+            parents = {variable.name for variable, _ in factor.parents if not variables[variable.name].observed}
+            if role in ("given", "forward", "belief") or (defines and role in ("table", "log_weights")):
+                yield message(on_target=True, forward=True)
+            elif role in ("cavity", "mean", "tilted", "message"):
+                reals = {parent for parent in parents if variables[parent].values == "real"}
+                yield message(parents=reals or parents, forward=role in ("cavity", "mean"))
+            elif role != "log_weights" and (reached := parents & {name} if role == "from" else parents):
+                yield message(parents=reached)

@@ -20,7 +20,8 @@ from fgdsl.runtime.report import printable
 from fgdsl.runtime.results import Result
 
 FORMATS = (".png", ".svg", ".pdf")
-MOST_PANELS, MOST_ROWS, MOST_SERIES, MOST_STEPS, MOST_TICKS = 12, 40, 6, 4000, 8
+MOST_PANELS, MOST_ROWS, MOST_SERIES, MOST_TICKS = 12, 40, 6, 8
+MOST_STEPS, MOST_COLUMNS = 4000, 600  # of a band, and of a heat map, that are drawn one by one
 WIDTH, HEIGHT, ROW_HEIGHT = 7.0, 2.4, 0.24  # inches
 INTERVAL = "mean and 95% interval"
 
@@ -32,7 +33,7 @@ class Panel(NamedTuple):
 
 def plot(result: Result[Any], name: str | Iterable[str] | None = None, ax: Any = None) -> Any:
     """The Axes of one panel, or else an array of them. The name "history" gives the trace of a fit."""
-    panels = _panels(result, name)
+    panels = _panels(result, name, apart=ax is None)
     if ax is None:
         return _painted(optional("matplotlib.pyplot", "a plot").figure(), panels)
     if len(panels) > 1:
@@ -54,6 +55,7 @@ def _painted(figure: Any, panels: list[Panel]) -> Any:
         figure.suptitle(f"the first {MOST_PANELS} of {len(panels)} panels")
     heights = [panel.height for panel in panels[:MOST_PANELS]]
     figure.set(size_inches=(WIDTH, sum(heights)), layout_engine="constrained")
+    figure.get_layout_engine().set(h_pad=0.08)
     axes = figure.subplots(len(heights), height_ratios=[height - 0.7 for height in heights])
     for ax, panel in zip(np.atleast_1d(axes), panels, strict=False):
         ax.spines[["top", "right"]].set_visible(False)
@@ -61,7 +63,7 @@ def _painted(figure: Any, panels: list[Panel]) -> Any:
     return axes
 
 
-def _panels(result: Result[Any], names: str | Iterable[str] | None) -> list[Panel]:
+def _panels(result: Result[Any], names: str | Iterable[str] | None, apart: bool = True) -> list[Panel]:
     if isinstance(names, str) and names == "history" and names not in result:
         if not result.history:
             raise OptionError("this result has no history, since nothing was fitted")
@@ -72,12 +74,11 @@ def _panels(result: Result[Any], names: str | Iterable[str] | None) -> list[Pane
     reals, discrete = ([each for each in scalars if (each.states is None) == real] for real in (True, False))
     panels = [_intervals(reals[n : n + MOST_ROWS]) for n in range(0, len(reals), MOST_ROWS)]
     panels += [_bars(discrete[n : n + MOST_ROWS // 2]) for n in range(0, len(discrete), MOST_ROWS // 2)]
-    for each in found:
-        if each.axes or _is_word(each):
-            chains = {axis for axis, extent in result.lengths.items() if extent.chain}
-            panels.append(
-                _panel(each, next((n for n, axis in enumerate(each.axes) if axis.rstrip("_") in chains), None))
-            )
+    chains = {axis for axis, extent in result.lengths.items() if extent.chain}
+    for each in (each for each in found if each.axes or _is_word(each)):
+        time = next((n for n, axis in enumerate(each.axes) if axis.rstrip("_") in chains), None)
+        is_state_vector = time == 0 and len(each.axes) == 2 and getattr(result.get(each.name), "vector", False)
+        panels += [_panel(part, time) for part in (_components(each) if apart and is_state_vector else [each])]
     if names is None and len(result.history) > 1:
         panels.append(Panel(partial(_trace, result.history)))
     if not panels:
@@ -87,6 +88,17 @@ def _panels(result: Result[Any], names: str | Iterable[str] | None) -> list[Pane
 
 def _is_word(each: Summary) -> bool:
     return "value" in each.statistics and each.statistics["value"].dtype.kind not in "iuf"
+
+
+def _components(each: Summary) -> list[Summary]:
+    """A short vector's, which may differ in scale too much to share a panel."""
+    (time, steps), (_, labels) = each.axes.items()
+    if len(labels) > MOST_SERIES:
+        return [each]
+    return [
+        Summary(element(each.name, (time, label)), {time: steps}, {k: v[:, n] for k, v in each.statistics.items()})
+        for n, label in enumerate(labels)
+    ]
 
 
 def _panel(each: Summary, time: int | None) -> Panel:
@@ -104,6 +116,9 @@ def _panel(each: Summary, time: int | None) -> Panel:
             )
         along = next(iter(each.axes.items())) if len(each.axes) == 1 else (", ".join(each.axes), _places(each))
         probabilities = each.statistics["probability"].reshape(count, -1).T
+        if time is None and count <= MOST_ROWS and isinstance(along[1][0], str):
+            paint = partial(_map, each.name, probabilities.T, [along, ("state", each.states)], "probability")
+            return Panel(paint, 1.4 + ROW_HEIGHT * count)
         return Panel(partial(_map, each.name, probabilities, [("state", each.states), along], "probability"))
     if time is not None:
         return Panel(partial(_bands, each, time))
@@ -183,7 +198,9 @@ def _bands(each: Summary, time: int, ax: Any) -> None:
         style = "steps-mid" if "value" in each.statistics and each.statistics["value"].dtype.kind == "i" else "default"
         (line,) = ax.plot(x, shown, linewidth=1.2, drawstyle=style, label=_literal(element(each.name, place)))
         envelope = np.minimum.reduceat(lower, starts), np.maximum.reduceat(upper, starts)
-        ax.fill_between(x[starts], *envelope, color=line.get_color(), alpha=0.25, linewidth=0)
+        ax.fill_between(
+            x[starts], *envelope, color=line.get_color(), alpha=0.25 if len(series) < 3 else 0.1, linewidth=0
+        )
     if len(series) > 1:
         ax.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False, fontsize="small")
     if worded or isinstance(steps[0], int):
@@ -211,7 +228,11 @@ def _many(each: Summary, ax: Any) -> None:
 
 def _map(name: str, values: Array, axes: Sequence[tuple[str, Sequence[Any]]], caption: str, ax: Any) -> None:
     colours = {"cmap": "viridis"} if caption in ("mean", "value") else {"cmap": "Blues", "vmin": 0, "vmax": 1}
-    image = ax.imshow(values, aspect="auto", interpolation="nearest", **colours)
+    rows, columns = values.shape
+    starts = np.arange(0, columns, 1 + columns // MOST_COLUMNS)  # neighbours that share a pixel are averaged
+    means = np.add.reduceat(values, starts, axis=1) / np.diff(starts, append=columns)
+    extent = (-0.5, columns - 0.5, rows - 0.5, -0.5)
+    image = ax.imshow(means, aspect="auto", interpolation="nearest", extent=extent, **colours)
     ax.figure.colorbar(image, cax=ax.inset_axes([1.02, 0, 0.025, 1]), label=_literal(caption))
     for axis, (label, labels) in zip((ax.yaxis, ax.xaxis), axes, strict=True):
         axis.set_label_text(_literal(label))
@@ -220,9 +241,10 @@ def _map(name: str, values: Array, axes: Sequence[tuple[str, Sequence[Any]]], ca
 
 
 def _ticks(axis: Any, labels: Sequence[Any]) -> None:
-    locator = optional("matplotlib.ticker", "a plot").MaxNLocator(MOST_TICKS, integer=True, min_n_ticks=1)
+    locator = optional("matplotlib.ticker", "a plot").MaxNLocator(MOST_TICKS, integer=True, steps=[1, 2, 5, 10])
     spread = [int(n) for n in locator.tick_values(0, len(labels)) if 0 <= n < len(labels)]
-    places = range(len(labels)) if len(labels) <= 1.5 * MOST_TICKS else spread
+    room = axis.axes.bbox.height / axis.figure.dpi / (ROW_HEIGHT * 0.6) if axis.axis_name == "y" else 1.5 * MOST_TICKS
+    places = range(len(labels)) if len(labels) <= room else spread
     texts = [_literal(labels[n]) for n in places]
     crowded = axis.axis_name == "x" and sum(map(len, texts)) > 50
     axis.set_ticks(places, texts, **{"rotation": 30, "ha": "right"} if crowded else {})
