@@ -15,10 +15,12 @@ if TYPE_CHECKING:
     from fgdsl.files.alist import read_alist
     from fgdsl.message_types import Grid, Mixture, Particles, Point
     from fgdsl.model import Model, load, parse
+    from fgdsl.online.saved import load_result
     from fgdsl.program import Program
     from fgdsl.rules.distributions import Law
     from fgdsl.rules.registry import node
     from fgdsl.runtime.results import Mode, Posterior
+    from fgdsl.stream import Stream
 
 __all__ = [
     "ConvergenceWarning",
@@ -36,8 +38,10 @@ __all__ = [
     "Point",
     "Posterior",
     "Program",
+    "Stream",
     "compare",
     "load",
+    "load_result",
     "node",
     "parse",
     "read_alist",
@@ -56,6 +60,8 @@ _HOMES = {
     "Program": "program",
     "compare": "display.frames",
     "load": "model",
+    "load_result": "online.saved",
+    "Stream": "stream",
     "parse": "model",
     "read_alist": "files.alist",
 }

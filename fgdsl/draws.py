@@ -53,6 +53,11 @@ def sample(
     model = type_model(names, signature_of(names, data), ())
     needed = find_unknowns(model, wanted, False)
     given = sampling.joint(posterior, count, rng)
+    given |= {
+        name: belief.at(rng.random((count, *belief.shape)))
+        for name, belief in posterior.beliefs.items()
+        if not posterior.parts
+    }
     fitted = [name for name in model.variables if name in needed.latent & needed.fitted and name not in given]
     for name in fitted:
         is_alone = model.variables[name].values in FAMILIES or not model.variables[name].states or not given

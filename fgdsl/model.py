@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from functools import lru_cache
+from collections.abc import Iterable, Mapping, Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -14,7 +12,7 @@ import numpy as np
 from fgdsl.compiler.semantics.coverage import check_definitions
 from fgdsl.compiler.semantics.names import Names, resolve
 from fgdsl.compiler.semantics.request import Request
-from fgdsl.compiler.semantics.signature import Signature, signature_of
+from fgdsl.compiler.semantics.signature import signature_of
 from fgdsl.compiler.syntax import networks, parser
 from fgdsl.compiler.syntax.tree import Statement
 from fgdsl.draws import simulate
@@ -23,13 +21,13 @@ from fgdsl.files import bif, uai
 from fgdsl.files.networks import Network
 from fgdsl.files.text import PathLike, read_text
 from fgdsl.message_types import MessageType
-from fgdsl.program import Program
+from fgdsl.program import Program, program_for, within_limits
 from fgdsl.runtime.binding import refuse_slips
 from fgdsl.runtime.columns import Data
 from fgdsl.runtime.options import Options
 from fgdsl.runtime.results import Mode, Posterior
+from fgdsl.stream import Stream
 
-CACHED_PROGRAMS = 64
 _SHAPING = ("query", "factorize", "learn", "messages", "method")  # the options on which the source depends
 
 Selection = str | Iterable[str] | None
@@ -52,10 +50,9 @@ class Model:
     """
 
     def __init__(self, statements: Sequence[Statement]) -> None:
-        with _within_limits():
+        with within_limits():
             self._names = resolve(statements)
             check_definitions(self._names, None)
-        self._program: Callable[..., Program] = lru_cache(CACHED_PROGRAMS)(self._compile)
 
     def infer(self, data: Any = None, **options: Any) -> Posterior:
         """The posterior of each variable, and the evidence."""
@@ -90,7 +87,7 @@ class Model:
         request = Request(task, wanted, _names(factorize), _names(learn), _types(messages), method)
         signature = signature_of(names, data)
         try:
-            program = self._program(names, signature, request, defaults)
+            program = program_for(names, signature, request, defaults)
         except ModelError:  # a misspelled name is the likelier cause
             known = {entry.name for entry in signature}
             refuse_slips(
@@ -106,9 +103,17 @@ class Model:
         """One draw of each variable from the model, or so many along a first axis. What the data gives stays."""
         data, settings = Data.of(data), Options().but({"rng": rng})
         names, wanted = self._names_for(data), None if query is None else _names(query)
-        with _within_limits():
+        with within_limits():
             found = simulate(names, data, wanted, 1 if draws is None else draws, np.random.default_rng(settings.rng))
         return found if draws is not None else {name: values[0] for name, values in found.items()}
+
+    def stream(
+        self, constants: Any = None, *, factorize: Selection = None, resume: PathLike | None = None, **options: Any
+    ) -> Stream:
+        """Online inference. `constants` holds what no batch changes; or `resume` names a stream's saved file."""
+        Options().but(options)
+        stream = Stream(self._names, Data.of(constants), Request(factorize=_names(factorize), online=True), options)
+        return stream if resume is None else stream.resume(resume)
 
     def draw(self, path: PathLike | None = None, style: str = "forney", data: Any = None) -> Any:
         """A picture of the graph. With data, it shows what is observed and the order of the messages."""
@@ -136,11 +141,6 @@ class Model:
 
     def _names_for(self, data: Data) -> Names:
         return self._names
-
-    @staticmethod
-    def _compile(names: Names, signature: Signature, request: Request, options: tuple[tuple[str, Any], ...]) -> Program:
-        with _within_limits():
-            return Program(names, signature, request, dict(options))
 
     def __repr__(self) -> str:
         return "\n".join(statement.text for statement in self._names.statements)
@@ -170,7 +170,7 @@ def parse(text: str, file: str = "<model>") -> Model:
     """A model from its text. `file` names it in errors."""
     if not isinstance(text, str):
         raise ModelError(f"parse takes a model's text, not a {type(text).__name__}", hint="To open a file, use load.")
-    with _within_limits():
+    with within_limits():
         return Model(parser.parse(text, file))
 
 
@@ -197,12 +197,3 @@ def _types(messages: Mapping[str, MessageType] | None) -> tuple[tuple[str, Messa
 
 def _plain(value: Any) -> Any:
     return value.item() if hasattr(value, "item") else value
-
-
-@contextmanager
-def _within_limits() -> Iterator[None]:
-    try:
-        yield
-    except RecursionError:
-        hint = "Use sum or dot on vectors in place of a long chain of terms."
-        raise ModelError("an expression is nested too deeply", hint=hint) from None

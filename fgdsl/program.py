@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import lru_cache
 from importlib import import_module
-from typing import Any, NamedTuple
+from typing import Any
 
 import networkx as nx
+import numpy as np
+from scipy.special import logsumexp, softmax
 
 from fgdsl import draws
 from fgdsl.arrays import Array
@@ -14,12 +19,19 @@ from fgdsl.compiler.driver import compile_model
 from fgdsl.compiler.explain import describe
 from fgdsl.compiler.loading import load
 from fgdsl.compiler.schedule.steps import Schedule
+from fgdsl.compiler.semantics.continuation import growth_of
 from fgdsl.compiler.semantics.names import Names
 from fgdsl.compiler.semantics.request import Request
 from fgdsl.compiler.semantics.signature import Signature
+from fgdsl.errors import ModelError
 from fgdsl.files.text import PathLike, write_text
+from fgdsl.fitting.mixing import mixture
+from fgdsl.online import sequel
+from fgdsl.online.state import State, state_after
 from fgdsl.runtime.columns import Data
 from fgdsl.runtime.results import Posterior
+
+CACHED_PROGRAMS = 256
 
 
 class Program:
@@ -59,12 +71,73 @@ class Program:
         return type(self), self._made_from
 
 
-class Origin(NamedTuple):
-    """What a posterior needs in order to draw and to predict."""
+@lru_cache(CACHED_PROGRAMS)
+def program_for(
+    names: Names, signature: Signature, request: Request, options: tuple[tuple[str, Any], ...] = ()
+) -> Program:
+    with within_limits():
+        return Program(names, signature, request, dict(options))
+
+
+@contextmanager
+def within_limits() -> Iterator[None]:
+    try:
+        yield
+    except RecursionError:
+        hint = "Use sum or dot on vectors in place of a long chain of terms."
+        raise ModelError("an expression is nested too deeply", hint=hint) from None
+
+
+@dataclass
+class Origin:
+    """What a posterior needs in order to draw and to go on. `before` is the state from which it went on itself."""
 
     program: Program
     data: Data
+    before: State | None = None
+    _states: list[State] | None = None
 
     def sample(self, posterior: Posterior, count: int, rng: Any, query: Any) -> dict[str, Array]:
         wanted = list(posterior) if query is None else [query] if isinstance(query, str) else list(query)
-        return draws.sample(self.program.names, self.program.request, self.data, posterior, wanted, count, rng)
+        found = draws.sample(self.program.names, self.program.request, self.data, posterior, wanted, count, rng)
+        for name, values in found.items():  # without the window from which a chain went on
+            found[name] = values[
+                :, *(slice(size - n, None) for size, n in zip(values.shape[1:], posterior[name].shape, strict=True))
+            ]
+        return found
+
+    def states(self, posterior: Posterior) -> list[State]:
+        """One for each node of its grid, or just one."""
+        if self._states is None:
+            model, interface, states = self.program.compiled.model, self.program.interface, []
+            growth = self.before.growth if self.before else growth_of(model)
+            for part in posterior.parts[1] if posterior.parts else [posterior]:
+                part.lengths, part.observed = posterior.lengths, posterior.observed
+                known = posterior.params | {name: part[name].mean for name in posterior.gridded}
+                states.append(state_after(part, model, interface, self.data, growth, self.before, known))
+            self._states = states
+        return self._states
+
+    def predict(self, posterior: Posterior, data: Any, options: dict[str, Any]) -> Posterior:
+        query = options.pop("query", None)
+        query = query if query is None else (query,) if isinstance(query, str) else tuple(query)
+        names, request = self.program.names, Request(query=query, factorize=self.program.request.factorize, online=True)
+        parts = [following(names, request, state, Data.of(data), False, options) for state in self.states(posterior)]
+        predicted = parts[0]
+        if posterior.parts:
+            log_weights = np.log(posterior.parts[0]) + [part.log_evidence for part in parts]
+            predicted = mixture(softmax(log_weights), parts)
+            predicted.log_evidence, predicted.origin = float(logsumexp(log_weights)), None
+        predicted.approximations = list(dict.fromkeys([*posterior.approximations, *predicted.approximations]))
+        predicted.converged &= posterior.converged
+        return predicted
+
+
+def following(
+    names: Names, request: Request, state: State, new: Data, constrains: bool, options: Mapping[str, Any]
+) -> Posterior:
+    """The posterior of new data, given a state."""
+    whole, program, data = sequel.go_on(names, state, new, request, constrains, options, program_for)
+    posterior = sequel.without_window(whole, state, new)
+    posterior.origin = Origin(program, data, state)
+    return posterior

@@ -42,8 +42,8 @@ class Compiled:
 
 
 def compile_model(names: Names, signature: Signature, request: Request, options: Mapping[str, object]) -> Compiled:
-    unsettled = check_definitions(names, signature)
-    model = type_model(names, signature, request.learn)
+    unsettled = [] if request.sequel else check_definitions(names, signature)
+    model = type_model(names, signature, request.learn, request.sequel)
     learned, query = kinds_of_learned(model, request.learn), _query(model, request)
     given = {entry.name for entry in signature}
     open_names = [name for name in (*names.definitions, *names.defaults) if name not in given]

@@ -172,7 +172,7 @@ class Sweep:
     def posterior(self) -> Posterior:
         assert self._seeds is not None
         posterior: Posterior = next(self._stages)
-        posterior.log_evidence = self.objective
+        posterior.log_evidence, posterior.beliefs = self.objective, self.beliefs
         return posterior
 
 

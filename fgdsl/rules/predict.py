@@ -87,7 +87,7 @@ def assemble_estimate(shape: Shape, seen: Array | None, *pieces: tuple[Any, Marg
     """Observed entries are certain. `seen` has NaN for a missing one, or -1 if it holds counts."""
     seen = np.full(shape, np.nan) if seen is None else np.asarray(seen)
     present = ~np.isnan(seen) if seen.dtype.kind == "f" else seen >= 0
-    mean, var = np.array(seen, dtype=float), np.zeros(shape)
+    mean, var = np.where(present, seen, 0.0), np.zeros(shape)
     for key, piece in pieces:
         mean[key], var[key] = np.where(present[key], seen[key], piece.mean), np.where(present[key], 0.0, piece.var)
 

@@ -24,13 +24,14 @@ class Axis:
     at_least: int = 0
     chain: bool = False  # it is subscripted with a shift, so its order matters
     labels: tuple[Any, ...] | None = None
+    origin: int | None = None  # the steps before its first, where a chain goes on from an earlier run
 
 
 class Extent:
     """An axis in one run. Each piece of data that bears on it is checked against the earlier ones."""
 
     def __init__(self, name: str, axis: Axis) -> None:
-        self.name, self.chain = name, axis.chain
+        self.name, self.chain, self._origin = name, axis.chain, axis.origin
         self.labels: Labels | None = list(axis.labels) if axis.labels else None
         self.index: Any = None  # or else the pandas index of the data along it
         self.declared = axis.labels is not None
@@ -87,6 +88,8 @@ class Extent:
 
     def origin(self) -> int:
         """What to add to a position, where the model computes with the index."""
+        if self._origin is not None:
+            return self._origin
         if self.labels and self.labels[0] != 0:
             raise DataError(
                 f"the model computes with {self.name}, which counts from 0, but the data's {self.name} starts at "

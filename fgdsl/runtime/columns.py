@@ -71,11 +71,14 @@ class Data:
         return source if isinstance(source, cls) else cls({} if source is None else source)
 
     def including(self, values: Mapping[str, Any]) -> Data:
-        """With these values in place of its own. They are in the order of their axes already."""
-        data = Data({name: self._source[key] for name, key in self.names.items()} | dict(values))
-        data._columns = self._columns | {
-            name: replace(_column(value), aligned=not hasattr(value, "keys")) for name, value in values.items()
-        }
+        """With these values in place of its own. Plain arrays among them are in the order of their axes already."""
+        return self.overlaid(
+            {n: replace(_column(value), aligned=not hasattr(value, "keys")) for n, value in values.items()}
+        )
+
+    def overlaid(self, columns: Mapping[str, Column]) -> Data:
+        data = Data({name: self._source[key] for name, key in self.names.items()} | dict(columns))
+        data._columns = self._columns | dict(columns)
         return data
 
     def keyed_like(self, name: str, values: Any, labels: list[Any]) -> Any:
@@ -84,7 +87,7 @@ class Data:
             return values
         source = self._source[self.names[name]]
         keys = [own if order is None else order for own, order in zip(self[name].keys, labels, strict=False)]
-        if keys and not self[name].keyed:
+        if hasattr(source, "reindex_like"):
             return type(source)(values, *keys).reindex_like(source)
         return _nested(values, keys)
 

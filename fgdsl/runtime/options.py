@@ -37,6 +37,7 @@ class Options:
     progress: bool | None = None  # by default a bar shows on long runs in a terminal or notebook
     chains: int = 4
     draws: int = 1000  # of each chain, after its warm-up
+    past: Any = None  # the beliefs from which a run goes on; no user gives it
     max_fit_iterations: int = 2000  # of EM and variational fits; a given `max_iterations` sets it too
 
     def but(self, changes: dict[str, Any]) -> Options:

@@ -34,6 +34,7 @@ class Origin(Protocol):
     """The program and data behind a posterior."""
 
     def sample(self, posterior: Posterior, count: int, rng: Any, query: Any) -> dict[str, Array]: ...
+    def predict(self, posterior: Posterior, data: Any, options: dict[str, Any]) -> Posterior: ...
 
 
 class Result(Mapping[str, T], Generic[T]):
@@ -84,13 +85,22 @@ class Result(Mapping[str, T], Generic[T]):
 
     __eq__, __hash__ = object.__eq__, object.__hash__
 
+    def __copy__(self) -> Any:
+        other = object.__new__(type(self))
+        other.__dict__.update(self.__dict__)
+        return other
+
     def __getstate__(self) -> dict[str, Any]:
         """Without the solved regions."""
-        return self.__dict__ | {"regions": [], "parts": None, "origin": None}
+        return self.__dict__ | {"regions": [], "parts": None, "origin": None, "beliefs": {}}
 
     def to_frame(self, name: str | None = None, level: float = 0.95) -> Any:
         """A pandas DataFrame with a row for each element."""
         return self._display("frames").to_frame(self, name, level)
+
+    def save(self, path: Any) -> None:
+        """Write it whole or not at all. `fgdsl.load_result` opens it."""
+        import_module("fgdsl.online.saved").save_result(self, path)
 
     def plot(self, name: str | None = None, ax: Any = None) -> Any:
         return self._display("plots").plot(self, name, ax)
@@ -126,6 +136,7 @@ class Posterior(Result[Any]):
         self.log_evidence = float(log_evidence)
         self.parts: tuple[Floats, Sequence[Posterior]] | None = None  # of a mixture: the weights, and the posteriors
         self.gridded: list[str] = []
+        self.beliefs: dict[str, Any] = {}  # in the conjugate parameters
         self.origin: Origin | None = None
         self.draws: dict[str, Array] = {}  # after Gibbs sampling: (chains, draws, ...)
         for name, belief in beliefs.items():
@@ -137,6 +148,10 @@ class Posterior(Result[Any]):
     def sample(self, count: int, rng: Any = 0, query: str | Sequence[str] | None = None) -> dict[str, Array]:
         """Joint draws of each variable, along a first axis."""
         return self._origin("sample").sample(self, count, rng, query)
+
+    def predict(self, data: Any, **options: Any) -> Posterior:
+        """The beliefs in new rows, or in a chain's next steps, with no refit."""
+        return self._origin("predict").predict(self, data, options)
 
     def _origin(self, call: str) -> Origin:
         if self.origin is None:

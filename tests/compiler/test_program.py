@@ -105,3 +105,8 @@ def test_a_run_that_stops_early_says_so(program):
 def test_an_unknown_option_is_named(program):
     with pytest.raises(fgdsl.OptionError, match="did you mean max_iterations"):
         program.run(labels(3), max_iteration=5)
+
+
+def test_a_statement_about_a_slice_holds_only_there():
+    posterior = fgdsl.parse("index t < 4; s[0:2] ~ Bernoulli(0.9); s[t] ~ Flip(s[t-2], 0.5)").infer()
+    np.testing.assert_allclose([*posterior["s"].mean, posterior.log_evidence], [0.9, 0.9, 0.5, 0.5, 0], atol=1e-12)

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 from fgdsl.compiler.graph import rewrite
 from fgdsl.compiler.graph.conjugacy import Uses, not_conjugate, uses_in
 from fgdsl.compiler.graph.folding import fold_noise
 from fgdsl.compiler.graph.laws import is_gaussian, is_tied, law_of
-from fgdsl.compiler.graph.nodes import Gaussian, Node, Potential, Site, Table, Tie
+from fgdsl.compiler.graph.nodes import Carried, Gaussian, Node, Potential, Site, Table, Tie
 from fgdsl.compiler.graph.predictions import prediction
 from fgdsl.compiler.graph.projections import U, cuts, degree_between_cuts, is_affine, projections, quadratic
 from fgdsl.compiler.graph.sides import second_side
 from fgdsl.compiler.graph.tangents import with_tangents
 from fgdsl.compiler.graph.unknowns import Unknowns
+from fgdsl.compiler.semantics.continuation import is_carried
 from fgdsl.compiler.semantics.expressions import ZERO, Expr, Plate, add_up, apply, is_truth
 from fgdsl.compiler.semantics.model import Relation
 from fgdsl.compiler.syntax.tree import Statement
@@ -24,7 +26,7 @@ from fgdsl.errors import ModelError
 
 def classify(unknowns: Unknowns, tangents: bool = False, maximise: bool = False) -> tuple[Unknowns, list[Node]]:
     """The nodes, and the unknowns with the sides that their products ask for."""
-    nodes: list[Node] = []
+    nodes: list[Node] = [_carried(number, names, unknowns) for number, names in enumerate(unknowns.carried)]
     for relation in unknowns.relations:
         relation = with_tangents(relation, unknowns, on_chains=maximise) if tangents else relation
         if relation.target is None:
@@ -32,11 +34,31 @@ def classify(unknowns: Unknowns, tangents: bool = False, maximise: bool = False)
             continue
         variable = unknowns.variables[relation.name]
         if variable.observed or relation.name in unknowns.latent:
-            nodes.append(_definition(relation, unknowns))
+            nodes.append(_unless_carried(_definition(relation, unknowns), relation, unknowns))
     unknowns = replace(unknowns, second=second_side(nodes, unknowns))
     wanted = unknowns.predicted.intersection(unknowns.query)
     nodes += [prediction(relation, unknowns) for relation in unknowns.relations if relation.name in wanted]
     return unknowns, nodes if maximise else fold_noise(nodes, unknowns)
+
+
+def _carried(number: int, names: tuple[str, ...], unknowns: Unknowns) -> Carried:
+    variables = [unknowns.variables[name] for name in names]
+    source = Statement("past", None, {}, variables[0].span, f"what is known of {', '.join(names)}")
+    kind: Any = "real" if names[0] in unknowns.real else "discrete" if names[0] in unknowns.discrete else "parameter"
+    return Carried(source, (), number, tuple(variable.expr for variable in variables), kind)
+
+
+def _unless_carried(node: Node, relation: Relation, unknowns: Unknowns) -> Node:
+    """A carried variable's prior is for its new elements. A chain's statement begins after those that are carried."""
+    is_carried_name = any(relation.name in block for block in unknowns.carried)
+    if not is_carried_name or not all(index.is_whole for index in relation.plate):
+        return node
+    assert relation.target
+    if isinstance(node, Table):
+        return replace(node, log_weight=Expr("ifelse", is_carried(relation.target), ZERO, node.log_weight))
+    if isinstance(node, Gaussian):
+        return replace(node, spares_carried=True)
+    raise ModelError(f"{relation.name} cannot gain elements", relation.source.span, "List all its labels at the start.")
 
 
 def outcome(law: Expr, code: Expr, unknowns: Unknowns, name: str) -> Expr:

@@ -49,6 +49,7 @@ class Gaussian(Node):
     mean: Expr
     noise: Expr | None
     defines: bool
+    spares_carried: bool = False  # it leaves out the elements with a belief from the past
 
     @property
     def linear(self) -> tuple[Expr, ...]:
@@ -185,3 +186,24 @@ class Prediction(Node):
     @property
     def discrete(self) -> tuple[Expr, ...]:
         return self.ports
+
+
+@dataclass(frozen=True, eq=False)
+class Carried(Node):
+    """The belief in some whole `variables` that an earlier run left: block `number` of its past."""
+
+    number: int
+    variables: tuple[Expr, ...]
+    kind: Literal["real", "discrete", "parameter"]
+
+    @property
+    def linear(self) -> tuple[Expr, ...]:
+        return self.variables * (self.kind == "real")
+
+    @property
+    def discrete(self) -> tuple[Expr, ...]:
+        return self.variables * (self.kind == "discrete")
+
+    @property
+    def parameters(self) -> Collection[str]:
+        return [each.value for each in self.variables if self.kind == "parameter"]

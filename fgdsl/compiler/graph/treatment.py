@@ -58,7 +58,21 @@ def _cuts(treated: Treated) -> set[object]:
     unknowns, nodes = treated
     curved = (node for node in nodes if any(expr.contains(lambda part: part.op == "tangent") for expr in node.linear))
     cut = (node for node in nodes if isinstance(node, Site | Tie) or (isinstance(node, Table) and node.is_cut))
-    return {*unknowns.gridded, *(node.source for node in (*curved, *cut))}
+    return {*unknowns.gridded, *(node.source for node in (*curved, *cut) if not _only_predicts(node, nodes, unknowns))}
+
+
+def _only_predicts(site: Node, nodes: list[Node], unknowns: Unknowns) -> bool:
+    """Whether it gives unobserved states that others read only row by row, with no other real unknown. That is exact."""
+    if not isinstance(site, Site) or site.name not in unknowns.discrete - unknowns.fitted:
+        return False
+    names, linked = {site.name}, list[Node]()
+    while new := [n for n in nodes if n not in linked and any(port.variables & names for port in n.discrete)]:
+        linked += new
+        names.update(*(port.variables for node in new for port in node.discrete))
+    by_rows = all(
+        p.positions == tuple(i.expr for i in n.plate) and not p.shape and p.variable for n in linked for p in n.discrete
+    )
+    return by_rows and not any(node.linear for node in linked if node is not site)
 
 
 def _treat(model: TypedModel, query: Collection[str], request: Request) -> Treated:
@@ -70,19 +84,21 @@ def _treat(model: TypedModel, query: Collection[str], request: Request) -> Treat
             v.name for v in model.variables.values() if v.values in FAMILIES and not v.observed and v.name not in points
         ]
 
+    carried = request.sequel.blocks if request.sequel else ()
+
     def attempt(names: Collection[str], tangents: bool) -> Treated:
         fixed = {name: replace(model.variables[name], observed=True) for name in (*names, *points)}
         unknowns = find_unknowns(replace(model, variables=model.variables | fixed), query, maximise)
-        unknowns = replace(unknowns, learned=frozenset(request.learn))
+        unknowns = replace(unknowns, learned=frozenset(request.learn), carried=carried)
         on_grid, at_point = ((), (*points, *names)) if maximise else (tuple(names), tuple(points))
         unknowns, nodes = classify(replace(unknowns, gridded=on_grid, points=at_point), tangents, maximise)
         _refuse_equalities(nodes, unknowns)
         in_turn = maximise and (bool(at_point) or any(isinstance(node, Site | Tie) for node in nodes))
         return replace(unknowns, is_maximised_in_turn=in_turn), nodes
 
-    candidates = [name for name in _scalars(model) if name not in {*gridded, *points, *request.factorize}][
-        :MOST_CANDIDATES
-    ]
+    candidates = [
+        name for name in _scalars(model) if name not in {*gridded, *points, *request.factorize}.union(*carried)
+    ][:MOST_CANDIDATES]
     choices = [
         [*gridded, *names]
         for size in range(MOST_GRIDDED - len(gridded) + 1)
@@ -97,7 +113,9 @@ def _treat(model: TypedModel, query: Collection[str], request: Request) -> Treat
             except ModelError as error:
                 refusals.append(error)
                 continue
-            if second_best is None and (maximise or set(_overconfident(*treated)).isdisjoint(candidates)):
+            if second_best is None and (
+                maximise or request.online or set(_overconfident(*treated)).isdisjoint(candidates)
+            ):
                 return treated
             if not any(isinstance(node, Tie) or (isinstance(node, Table) and node.is_cut) for node in treated[1]):
                 return treated

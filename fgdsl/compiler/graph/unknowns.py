@@ -28,6 +28,7 @@ class Unknowns:
     fitted: frozenset[str] = frozenset()  # the evidence and its ancestors
     sampled: tuple[str, ...] = ()  # what is asked for besides the query, and drawn forwards after the fit
     asked: tuple[str, ...] = ()  # then, what the result holds
+    carried: tuple[tuple[str, ...], ...] = ()  # blocks of variables with a belief from the past
     gridded: tuple[str, ...] = ()  # scalars that count as observed, at each node of a grid
     points: tuple[str, ...] = ()  # variables that count as observed, at values which a fit moves to their maximum
     is_maximised_in_turn: bool = False  # the mode is sought, and no single region holds it
@@ -123,7 +124,7 @@ class _Expansions:
     def covers(self, name: str) -> bool:
         """A truth value stays a variable where messages should pass through it, as in a circuit or a latent label."""
         variable = self.variables[name]
-        if name not in self.definitions or variable.observed:
+        if name not in self.definitions or variable.observed or variable.declared:
             return False
         read = [self.variables[other] for other in self._body(name).variables]
         unknown = [other for other in read if other.gaps or not other.observed]

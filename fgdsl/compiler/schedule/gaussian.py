@@ -52,7 +52,8 @@ class GaussianRegion:
         mean, noise = printer.aligned(printer.finite(node.mean), rank), printer.noise(node.noise, rank)
         mean = self._named(node, mean)
         if node.defines:
-            self.add(f"{node.name}_given", f"gaussian.define({printer.code(node.value)}, {mean}, {noise})")
+            code = f"gaussian.define({printer.code(node.value)}, {mean}, {noise})"
+            self.add(f"{node.name}_given", f"options.past.unless_carried({code})" if node.spares_carried else code)
         else:
             value, time = printer.aligned(printer.finite(node.value), rank), self.context.time(printer, rank)
             if node.mean.contains(lambda part: part.op == "tangent"):

@@ -188,11 +188,17 @@ class Printer:
             return (steps, ATOM) if args[0] == ZERO else (f"{self.aligned(args[0], 1, SUM)} + {steps}", SUM)
         if op == "odd":
             return f"{self._sum(expr)} % 2 == 1", COMPARISON
+        if op == "within":
+            return self._print(args[0])
         if op == "length":
             return self._print(self.context.length(expr.value))
         if op == "ifelse" and self._is_linear(expr):
             holds = args[0] if is_truth(args[0]) else apply("!=", args[0], ZERO)
             return self._print(apply("+", apply("*", holds, args[1]), apply("*", apply("not", holds), args[2])))
+        if op == "missing" and expr.value:
+            dims = self.context.model.variables[expr.value].dims[: len(args)]
+            shape = tupled([self.code(self.context.length(dim)) for dim in dims])
+            return self._subscripted(f"options.past.holds({quoted(expr.value)}, {shape})", args), ATOM
         if op == "missing":
             variable = self.context.unknowns.variables[args[0].base.value]
             coded = variable.states or variable.values == "count"

@@ -6,13 +6,14 @@ from collections.abc import Iterator, Sequence
 
 import networkx as nx
 
-from fgdsl.compiler.graph.nodes import Gaussian, Node, Potential, Prediction, Site, Table, Tie
+from fgdsl.compiler.graph.nodes import Carried, Gaussian, Node, Potential, Prediction, Site, Table, Tie
 from fgdsl.compiler.schedule import outputs
 from fgdsl.compiler.schedule.context import Context
 from fgdsl.compiler.schedule.curves import Curves
 from fgdsl.compiler.schedule.discrete import Constant, DiscreteRegion, Leaf, is_whole
 from fgdsl.compiler.schedule.fitting import write_fit
 from fgdsl.compiler.schedule.forward import follow
+from fgdsl.compiler.schedule.past import write_carried
 from fgdsl.compiler.schedule.predictions import predict
 from fgdsl.compiler.schedule.reals import Reals
 from fgdsl.compiler.schedule.sites import SiteSteps
@@ -100,7 +101,12 @@ class _Component:
         """Whether node rules alone give a discrete variable its messages."""
         nodes, task = self.readers[name], self.context.request.task
         sites = [node for node in nodes if isinstance(node, Site)]
-        if self.context.model.variables[name].observed or name in self.answers.trimmed or len(sites) > 1:
+        if (
+            any(isinstance(node, Carried) for node in nodes)
+            or self.context.model.variables[name].observed
+            or name in self.answers.trimmed
+            or len(sites) > 1
+        ):
             return False
         if (
             task == "most_probable"
@@ -121,6 +127,8 @@ class _Component:
             owner = self._owner(node)
             if isinstance(node, Table):
                 write_table(context, node, owner or Constant(context))
+            elif isinstance(node, Carried):
+                write_carried(context, node, reals, owner)
             elif isinstance(node, Tie):
                 TieSteps(context, node, reals).write(owner or Constant(context))
             elif isinstance(node, Gaussian):

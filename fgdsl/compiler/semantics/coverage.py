@@ -47,7 +47,8 @@ def trimmed_variables(names: Names, model: TypedModel) -> set[str]:
     return {
         relation.name
         for relation in model.relations
-        if relation.target is not None and not model.variables[relation.name].observed
+        if relation.target is not None
+        and not (model.variables[relation.name].observed or model.variables[relation.name].declared)
         if is_trimmed(names, relation.name) and not all(index.is_whole for index in relation.plate)
     }
 

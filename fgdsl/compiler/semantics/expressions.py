@@ -8,6 +8,7 @@
 | range                | start               | its `Dim`                 | a slice, as a vector of positions           |
 | ragged, mask         | the row's position  | the input's name          | a padded row of positions; its real entries |
 | position             | a computed integer  | `Dim`, text               | checked to lie along that axis              |
+| within               | a position          |                           | the same; its index runs over a slice only  |
 | label                |                     | `Dim`, label              | where a label lies                          |
 | length, turns        |                     | `Dim`, `Index`            | of an axis; of an index in its plate        |
 | integer              | a scalar            | text                      | checked to be a whole number                |
@@ -264,8 +265,10 @@ def subscript(base: Expr, *positions: Expr, span: Span | None = None) -> Expr:
             return shift(positions[0], base.args[0]) if not base.indices else apply("+", base.args[0], positions[0])
         if base.op == "subscript":
             outer, inner = list(positions), []
-            for position in base.positions:
-                inner.append(subscript(position, *outer[: position.rank]))
+            for position, axis in zip(base.positions, base.base.shape, strict=False):
+                place = subscript(position, *outer[: position.rank])
+                is_part = position.op == "range" and position.value.root is not axis.root and place.indices
+                inner.append(Expr("within", place, shape=place.shape) if is_part else place)
                 del outer[: position.rank]
             return subscript(base.base, *inner, *outer, span=span or base.span)
         unknown_check = base.op == "check" and base.variables and base.value[0] not in checks.AXES

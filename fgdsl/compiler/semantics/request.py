@@ -12,6 +12,23 @@ Kind = TypeVar("Kind", bound=MessageType)
 
 
 @dataclass(frozen=True)
+class Sequel:
+    """How a run goes on from an earlier one."""
+
+    rows: tuple[str, ...]
+    time: str | None
+    window: int
+    blocks: tuple[tuple[str, ...], ...]  # the variables that are carried together
+    grown: frozenset[str]  # those of them that have new elements
+    given: frozenset[str]  # the variables that the new data observes
+    constrains: bool  # constraints count, as they do in an update and not in a prediction
+
+    @property
+    def axes(self) -> set[str]:
+        return {*self.rows, *filter(None, [self.time])}
+
+
+@dataclass(frozen=True)
 class Request:
     task: str = "infer"
     query: tuple[str, ...] | None = None  # by default every variable that is not wholly observed
@@ -19,6 +36,8 @@ class Request:
     learn: tuple[str, ...] = ()
     messages: tuple[tuple[str, MessageType], ...] = ()
     method: str = "messages"
+    online: bool = False  # the posterior is to be carried on, so a grid is a last resort
+    sequel: Sequel | None = None
 
     def having(self, kind: type[Kind]) -> dict[str, Kind]:
         """The variables for which this message type is asked."""

@@ -8,10 +8,12 @@ from functools import reduce
 
 from fgdsl.compiler.semantics import variables
 from fgdsl.compiler.semantics.checker import Checker, describe, ragged_rows
+from fgdsl.compiler.semantics.continuation import continued
 from fgdsl.compiler.semantics.expressions import ZERO, Dim, Expr, Index, Plate, apply, number
 from fgdsl.compiler.semantics.model import Relation, TypedModel, Variable
 from fgdsl.compiler.semantics.names import Names, check_of
 from fgdsl.compiler.semantics.ranks import infer_ranks
+from fgdsl.compiler.semantics.request import Sequel
 from fgdsl.compiler.semantics.signature import Signature
 from fgdsl.compiler.syntax.tree import Name, Slice, Statement, Text
 from fgdsl.compiler.syntax.vocabulary import DISTRIBUTIONS
@@ -19,7 +21,9 @@ from fgdsl.errors import ModelError
 from fgdsl.runtime import checks
 
 
-def type_model(names: Names, signature: Signature, learned: Collection[str]) -> TypedModel:
+def type_model(
+    names: Names, signature: Signature, learned: Collection[str], sequel: Sequel | None = None
+) -> TypedModel:
     given = {entry.name: entry for entry in signature}
     ranks = infer_ranks(names, {entry.name: entry.rank for entry in signature})
     checker = Checker(names, ranks, {entry.name: entry.rank for entry in signature}, learned)
@@ -50,7 +54,7 @@ def type_model(names: Names, signature: Signature, learned: Collection[str]) -> 
 
     stated = [s for s in names.statements if s.kind != "index" and s.name not in names.defaults]
     relations = [_relation(checker, statement) for statement in stated]
-    return TypedModel(
+    model = TypedModel(
         {name: checker.variables[name] for name in names.definitions},
         checker.inputs,
         tuple(relation for relation in relations if relation),
@@ -59,6 +63,7 @@ def type_model(names: Names, signature: Signature, learned: Collection[str]) -> 
         frozenset(filter(names.is_abbreviation, names.definitions)),
         _settle(checker.dims),
     )
+    return continued(model, sequel) if sequel else model
 
 
 def _relation(checker: Checker, statement: Statement) -> Relation | None:

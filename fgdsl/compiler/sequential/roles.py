@@ -47,7 +47,7 @@ def is_asked(request: Request) -> bool:
 
 def is_open(request: Request) -> bool:
     """Whether the request leaves the compiler free to take a chain step by step."""
-    is_plain = request.method == "messages" and not (request.messages or request.factorize)
+    is_plain = request.method == "messages" and not (request.messages or request.factorize or request.online)
     return is_plain and request.task != "most_probable"
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import cached_property
 from itertools import accumulate
 from math import prod
+from typing import Any
 
 import numpy as np
 from numpy.random import Generator
@@ -17,7 +18,8 @@ from fgdsl.regions.discrete.lowering import Lowered, diagonal
 
 
 class Belief:
-    def __init__(self, lowered: Lowered, solution: Solution) -> None:
+    def __init__(self, lowered: Lowered, solution: Solution, sites: Any = None) -> None:
+        self.sites = sites
         self._lowered, self._layout, self._solution = lowered, lowered.layout, solution
         self.log_evidence = self.log_joint = float(solution.log_weight) + lowered.log_constant
         self.converged, self.iterations = solution.converged, solution.iterations

@@ -58,7 +58,7 @@ class Plan:
         try:
             if lowered.contradiction or lowered.log_constant == -np.inf:
                 raise Impossible(*lowered.contradiction or ())
-            return Belief(lowered, self.solver.solve(options, blocks))
+            return Belief(lowered, self.solver.solve(options, blocks), sites)
         except Impossible as failure:
             raise impossible(lowered, failure) from None
 

@@ -1,0 +1,111 @@
+"""A model that goes on from an earlier posterior: along which axes, and which statements still hold."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from fgdsl.compiler.semantics.expressions import Expr, Index, apply, number
+from fgdsl.compiler.semantics.model import Relation, TypedModel
+from fgdsl.compiler.semantics.request import Sequel
+from fgdsl.errors import ModelError
+
+
+@dataclass(frozen=True)
+class Growth:
+    """New data appends along `rows`, of which nothing is kept, or along the chain `time`, of which a window is."""
+
+    rows: tuple[str, ...]
+    time: str | None
+    window: int  # steps
+    lagged: frozenset[str]  # the variables that a later step reads
+
+    @property
+    def axes(self) -> set[str]:
+        return {*self.rows, *filter(None, [self.time])}
+
+
+def growth_of(model: TypedModel) -> Growth:
+    """The axes are those of the last statements, on which nothing builds: a chain, or else each one's first index."""
+    subscripted = {source.into.root for source in model.inputs.values() if source.into}
+    read = {name for relation in model.relations if relation.name not in model.abbreviations for name in relation.reads}
+    evidence = [r for r in model.relations if r.target is None or model.variables[r.name].observed]
+    last = evidence or [relation for relation in model.relations if relation.name not in read] or model.relations
+    plates = [[index.dim.root for index in r.plate if index.dim.root not in subscripted] for r in last]
+    chains = {dim.name for plate in plates for dim in plate if dim.chain}
+    rows = tuple(dict.fromkeys(plate[0].name for plate in plates if plate and not any(dim.chain for dim in plate)))
+    if len(chains) > 1:
+        raise ModelError(f"a model cannot go on along two chains, {' and '.join(sorted(chains))}")
+    time, window, lagged = next(iter(chains), None), 0, set[str]()
+    for relation in model.relations:
+        _refuse_joint_rows(model, relation, rows)
+        for index in (index for index in relation.plate if index.dim.root.name == time):
+            reach = apply("+", index.start, index.margin)
+            if reach.op != "number":
+                raise ModelError("a chain can go on only if its lags are numbers", relation.source.span)
+            window, lagged = max(window, reach.value), lagged | (relation.reads if reach.value else set())
+    for _ in model.abbreviations:
+        lagged.update(*(r.reads for r in model.relations if r.name in lagged & model.abbreviations))
+    return Growth(rows, time, window, frozenset(lagged))
+
+
+def _refuse_joint_rows(model: TypedModel, relation: Relation, rows: tuple[str, ...]) -> None:
+    is_joint = relation.target is not None and any(dim.root.name in rows for dim in relation.target.shape)
+    if is_joint and relation.kind == "~" and relation.value.contains(lambda e: e.op == "noise" and e.args[0].rank >= 2):
+        hint = "Add the new rows to the data, with missing observations, and infer them all together."
+        raise ModelError(
+            f"a covariance ties all rows of {relation.name}, so none can be appended", relation.source.span, hint
+        )
+
+
+def continued(model: TypedModel, sequel: Sequel) -> TypedModel:
+    """Its chain begins with the old window. What is carried is flat here, and gets its belief from the past."""
+    carried = {name for block in sequel.blocks for name in block}
+    for dim in (dim for dim in model.dims if dim.name in sequel.axes):
+        dim.sizes, dim.at_least, dim.from_data = [], 0, True
+
+    def is_appended(name: str) -> bool:
+        return any(dim.root.name in sequel.axes for dim in model.variables[name].dims)
+
+    def holds(relation: Relation) -> bool:
+        if (
+            relation.kind == "constrain"
+            and not sequel.constrains
+            and not any(model.variables[n].declared for n in relation.reads)
+        ):
+            return False
+        if any(index.dim.root.name in sequel.axes for index in relation.plate):
+            return True
+        if relation.target is None or relation.name in carried:
+            return relation.name in sequel.grown
+        if model.variables[relation.name].observed:
+            return relation.name in sequel.given
+        own = relation.target.shape
+        return any(dim.root.name in sequel.rows for dim in own) or not any(
+            map(is_appended, relation.reads | {relation.name})
+        )
+
+    def after_window(index: Index) -> Index:
+        is_time = index.dim.root.name == sequel.time
+        return index._replace(start=apply("-", number(sequel.window), index.margin)) if is_time else index
+
+    relations = tuple(replace(r, plate=tuple(map(after_window, r.plate))) for r in model.relations if holds(r))
+    kept = carried | {relation.name for relation in relations}
+    while lost := {
+        r.name for r in relations if r.target and any(n not in kept and _is_open(model, n) for n in r.reads)
+    }:
+        relations, kept = tuple(r for r in relations if r.name not in lost), kept - lost
+    variables = {
+        name: replace(variable, declared=True) if name in carried else variable
+        for name, variable in model.variables.items()
+        if name in kept or not _is_open(model, name)
+    }
+    return replace(model, variables=variables, relations=relations)
+
+
+def _is_open(model: TypedModel, name: str) -> bool:
+    return not (model.variables[name].observed or model.variables[name].declared)
+
+
+def is_carried(target: Expr) -> Expr:
+    """True for the elements that have a belief from the past."""
+    return Expr("missing", *target.positions, value=target.variable)

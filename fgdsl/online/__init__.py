@@ -1,0 +1,1 @@
+"""Going on from a posterior: prediction and streaming."""
