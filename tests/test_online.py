@@ -140,7 +140,8 @@ def test_a_stream_does_not_grow(tmp_path):
 
 
 def test_a_killed_process_resumes(tmp_path):
-    script = f"import fgdsl, os; s = fgdsl.parse({LEVEL!r}).stream({{'q': 1}}); s.update({{'y': [1]}}); s.save('s'); os._exit(9)"
+    script = f"import fgdsl, os; s = fgdsl.parse({LEVEL!r}).stream({{'q': 1}})"
+    script += "; s.update({'y': [1]}); s.save('s'); os._exit(9)"
     assert subprocess.run([sys.executable, "-c", script], cwd=tmp_path).returncode == 9
     model = fgdsl.parse(LEVEL)
     assert_same(model.stream(resume=tmp_path / "s").update({"y": [2]}), model.infer({"y": [1, 2], "q": 1}), 1)

@@ -63,7 +63,7 @@ def load_result(path: PathLike) -> Posterior | Mode:
     content = storage.load(path, "result")
     result: Posterior | Mode
     if "values" in content:
-        axes = {name: [Along(*each) for each in along] for name, along in content["axes"].items()}
+        axes: dict[str, Any] = {name: [Along(*each) for each in along] for name, along in content["axes"].items()}
         result = Mode(content["values"], content["log_joint"], {}, axes)
         result.max_marginals = content["max_marginals"]
     else:

@@ -122,7 +122,8 @@ def _steps(state: State, new: Data, known: list[str]) -> int:
 def _behind(old: Column, new: Column, axis: int, name: str) -> Column:
     values = new.values
     if old.labelled != new.labelled:  # as when a batch is wholly missing
-        old, values = Column(np.where(old.missing, None, old.values)), np.where(new.missing, None, values)
+        none: Any = None
+        old, values = Column(np.where(old.missing, none, old.values)), np.where(new.missing, none, values)
     try:
         return Column(np.concatenate([old.values, values], axis))
     except ValueError:

@@ -25,7 +25,7 @@ class Column:
     """One named value of the data."""
 
     values: Array  # numbers with NaN for missing, or objects (labels) with None
-    keys: tuple[Labels | Any, ...] = ()  # for each leading axis, the keys of a dict or the index of a Series
+    keys: tuple[Any, ...] = ()  # for each leading axis, the keys of a dict or the index of a Series
     aligned: bool = False  # it is in the order of its axes, whatever their labels
     keyed: bool = False  # it is a dict, so its order means nothing
     categories: Labels | None = None

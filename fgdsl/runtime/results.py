@@ -53,7 +53,7 @@ class Result(Mapping[str, T], Generic[T]):
         self.iterations = max((run.iterations for run in runs), default=0)
         self.approximations = list(dict.fromkeys([*(note for run in runs for note in run.approximations), *notes]))
         self.back_ends: list[str] = [plan.summary for plan in plans]
-        self.regions = list(zip(plans, runs, strict=False))
+        self.regions: list[tuple[Any, Any]] = list(zip(plans, runs, strict=False))
         self.normalised = normalised  # if not, `factor` or a bare `in` leaves the model's total weight unknown
         self.lengths = Lengths()
         self.observed: list[str] = []

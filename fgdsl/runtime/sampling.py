@@ -30,7 +30,7 @@ def joint(posterior: Posterior, count: int, rng: np.random.Generator) -> dict[st
     weights, parts = posterior.parts
     chosen, found = rng.choice(len(parts), count, p=weights), dict[str, Array]()
     for number in np.unique(chosen):
-        for name, values in joint(parts[number], np.count_nonzero(chosen == number), rng).items():
+        for name, values in joint(parts[number], int(np.sum(chosen == number)), rng).items():
             found.setdefault(name, np.empty((count, *values.shape[1:]), values.dtype))[chosen == number] = values
     for name in posterior.gridded:  # spread over the cell of the chosen node
         order = np.argsort([part[name].mean for part in parts])

@@ -62,7 +62,7 @@ def _cuts(treated: Treated) -> set[object]:
 
 
 def _only_predicts(site: Node, nodes: list[Node], unknowns: Unknowns) -> bool:
-    """Whether it gives unobserved states that others read only row by row, with no other real unknown. That is exact."""
+    """Whether it gives unobserved states that others read row by row, with no other real unknown. That is exact."""
     if not isinstance(site, Site) or site.name not in unknowns.discrete - unknowns.fitted:
         return False
     names, linked = {site.name}, list[Node]()

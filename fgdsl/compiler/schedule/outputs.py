@@ -38,7 +38,8 @@ class Outputs:
             return code
         relation = self.definitions[name]
         assert relation.target
-        return f"{code}[{', '.join([*leading, *Printer(self.context, relation.plate).key(relation.target.positions)]) or '...'}]"
+        key = [*leading, *Printer(self.context, relation.plate).key(relation.target.positions)]
+        return f"{code}[{', '.join(key) or '...'}]"
 
     def add_real(self, name: str, region: GaussianRegion) -> None:
         self.steps.heading = "Results"

@@ -10,7 +10,8 @@ from fgdsl.compiler.schedule.reals import Reals
 
 def write_carried(context: Context, node: Carried, reals: Reals, owner: Leaf | DiscreteRegion | None) -> None:
     context.steps.heading = "What is known already"
-    code = f"options.past.blocks[{node.number}].factors({', '.join(context.arrays[each.value] for each in node.variables)})"
+    arrays = ", ".join(context.arrays[each.value] for each in node.variables)
+    code = f"options.past.blocks[{node.number}].factors({arrays})"
     factors = context.steps.new(f"{node.variables[0].value}_past", code)
     if node.parameters:
         context.fitting.priors.append(factors)

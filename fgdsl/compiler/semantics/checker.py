@@ -43,7 +43,7 @@ class Checker:
         spans = {name: node.span for name, node in (names.defaults | names.inputs).items() if name in given}
         self.inputs = {name: Input(name, self.axes(name, ranks[name], span, True)) for name, span in spans.items()}
         self.variables: dict[str, Variable] = {}
-        self.columns = {name for name in names.indices if name in given and given[name]}  # indices with a data column
+        self.columns = {name for name in names.indices if given.get(name)}  # indices with a data column
         self._depth = 0  # of subscripts
         self.constants: dict[str, Expr] = {}  # defaults, and bounds that are lengths
         self.shifts: dict[str, list[Expr]] = {}  # of each index, in the statement at hand
