@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
@@ -19,6 +20,7 @@ from fgdsl.compiler.semantics.statements import type_model
 from fgdsl.compiler.simulation import compile_simulation
 from fgdsl.errors import Error, OptionError
 from fgdsl.runtime import sampling
+from fgdsl.runtime.axes import Lengths
 from fgdsl.runtime.columns import Data
 from fgdsl.runtime.forward import Drawn, Draws
 from fgdsl.runtime.interface import Interface
@@ -30,7 +32,7 @@ def simulate(
     names: Names, data: Data, query: tuple[str, ...] | None, count: int, rng: np.random.Generator
 ) -> dict[str, Array]:
     _require_count(count)
-    return _forward(names, data, query, None, Draws(count, rng, {}, {}))
+    return _named(_forward(names, data, query, None, Draws(count, rng, {}, {}), None))
 
 
 def sample(
@@ -52,7 +54,7 @@ def sample(
     data = data.including(posterior.params) if posterior.params else data
     model = type_model(names, signature_of(names, data), ())
     needed = find_unknowns(model, wanted, False)
-    given = sampling.joint(posterior, count, rng)
+    given, lengths = sampling.joint(posterior, count, rng), posterior.lengths if request.sequel else None
     given |= {
         name: belief.at(rng.random((count, *belief.shape)))
         for name, belief in posterior.beliefs.items()
@@ -67,8 +69,8 @@ def sample(
         *(r.reads for r in needed.relations if r.name in needed.predicted or r.name not in needed.fitted)
     )
     if rest := [name for name in fitted if name not in given and name in reached]:
-        given |= _conditional(names, data, given, rest, rng)
-    return _forward(names, data, tuple(wanted), frozenset(given), Draws(count, rng, given, {}))
+        given |= _conditional(names, data, given, rest, rng, lengths)
+    return _named(_forward(names, data, tuple(wanted), frozenset(given), Draws(count, rng, given, {}), lengths))
 
 
 def _is_folded(posterior: Posterior, name: str, given: Mapping[str, Array]) -> bool:
@@ -78,32 +80,49 @@ def _is_folded(posterior: Posterior, name: str, given: Mapping[str, Array]) -> b
 
 
 def _conditional(
-    names: Names, data: Data, given: Mapping[str, Array], rest: list[str], rng: np.random.Generator
+    names: Names,
+    data: Data,
+    given: Mapping[str, Array],
+    rest: list[str],
+    rng: np.random.Generator,
+    lengths: Lengths | None,
 ) -> dict[str, Array]:
     """Infer the rest anew for each draw of what is given. Then its elements are independent."""
     count = len(next(iter(given.values()), ()))
     if not count:
         raise Error(f"drawing needs {', '.join(rest)} in the query of infer")
-    drawn = _run(names, data, tuple(given), frozenset(given), Draws(count, rng, given, {}))
+    drawn = _forward(names, data, tuple(given), frozenset(given), Draws(count, rng, given, {}), lengths)
     found: dict[str, list[Array]] = {name: [] for name in rest}
     for number in range(count):
         own = data.including({name: each._replace(values=each.values[number]).named() for name, each in drawn.items()})
-        posterior = _inference(names, signature_of(names, own), tuple(rest))(own)
+        posterior = _along(_inference(names, signature_of(names, own), tuple(rest)), lengths)(own)
         for name, belief in posterior.items():
             found[name].append(belief.draw_codes(rng) if isinstance(belief, Discrete) else belief.draw(rng))
     return {name: np.array(each) for name, each in found.items()}
 
 
+def _named(drawn: Mapping[str, Drawn]) -> dict[str, Array]:
+    return {name: each.named() for name, each in drawn.items()}
+
+
+def _along(interface: Interface, lengths: Lengths | None) -> Interface:
+    """With the axes of a run that went on from another, which its own data does not span."""
+    if lengths is None:
+        return interface
+    other = copy.copy(interface)
+    other.axes = {**interface.axes, **{name: extent.as_axis() for name, extent in lengths.items()}}
+    return other
+
+
 def _forward(
-    names: Names, data: Data, query: tuple[str, ...] | None, given: frozenset[str] | None, draws: Draws
-) -> dict[str, Array]:
-    return {name: each.named() for name, each in _run(names, data, query, given, draws).items()}
-
-
-def _run(
-    names: Names, data: Data, query: tuple[str, ...] | None, given: frozenset[str] | None, draws: Draws
+    names: Names,
+    data: Data,
+    query: tuple[str, ...] | None,
+    given: frozenset[str] | None,
+    draws: Draws,
+    lengths: Lengths | None,
 ) -> dict[str, Drawn]:
-    interface = _simulation(names, signature_of(names, data), query, given)
+    interface = _along(_simulation(names, signature_of(names, data), query, given), lengths)
     arrays, lengths = interface.bind(data)
     function: Any = interface.function
     with np.errstate(all="ignore"):

@@ -86,6 +86,11 @@ class Extent:
             )
         self.exactly(len(self.labels), f"it has {len(self.labels)} labels")
 
+    def as_axis(self) -> Axis:
+        return Axis(
+            self.length, 0, self.chain, tuple(self.labels) if self.declared and self.labels else None, self._origin
+        )
+
     def origin(self) -> int:
         """What to add to a position, where the model computes with the index."""
         if self._origin is not None:
