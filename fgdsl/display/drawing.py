@@ -128,7 +128,8 @@ class _Canvas:
 
     def edge(self, tail: str, head: str, label: str = "", carried: Sequence[Message] = (), **style: Any) -> None:
         rows = [
-            _table([f"{_circled(m)}<td>{_coloured(m, '→' if m.forward else '←', 14)}</td>"], 2) for m in carried
+            _table([f"{_circled(m)}<td align='left'>{_coloured(m, '→' if m.forward else '←', 14)}</td>"], 2)
+            for m in carried
         ] + [f" {_marked(label)} "] * bool(label)
         if rows:
             style["label"] = f"<{_table(f'<td>{row}</td>' for row in rows)}>"
@@ -220,9 +221,8 @@ def _forney(canvas: _Canvas) -> None:
             for name in argument.inputs:
                 canvas.clamp(name, node, plate)
             for variable, label in argument.variables:
-                readers[variable].append(
-                    _Port(node, plate, label, canvas.read(factor, variable) if node == box else ())
-                )
+                port = _Port(node, plate, label, canvas.read(factor, variable) if node == box else ())
+                readers[variable] += [port] * (port not in readers[variable])
     for starts, pasts, steps in sketch.chains():
         if steps and steps[0].name not in canvas.observed:
             plate = Plate.intersection(*(part.plate for part in starts + steps)) if starts else Plate()
@@ -285,7 +285,7 @@ def _bayes(canvas: _Canvas) -> None:
 
 def _mrf(canvas: _Canvas) -> None:
     """Variables are joined if a factor holds both. A loop joins elements of one variable."""
-    circles, joined = canvas.circles(), set()
+    circles, joined, loops = canvas.circles(), set(), []
     for factor in canvas.sketch.factors:
         members = [variable for variable, _ in factor.parents] + ([factor.target] if factor.target else [])
         pairs = list(combinations(members, 2))
@@ -294,5 +294,9 @@ def _mrf(canvas: _Canvas) -> None:
         for one, other in pairs:
             if frozenset((one, other)) not in joined:
                 joined.add(frozenset((one, other)))
-                read = [label for variable, label in factor.parents if one is other is variable]
-                canvas.edge(circles[one], circles[other], " with ".join(read))
+                canvas.edge(circles[one], circles[other])
+                if one is other:
+                    read = " and ".join(label for variable, label in factor.parents if variable is one)
+                    loops.append(_marked(f"The loop joins the elements {read}.", 40))
+    if loops:
+        canvas.graph.graph_attr.update(label=f"<{'<br/>'.join(loops)}>", labelloc="b")

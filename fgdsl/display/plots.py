@@ -137,7 +137,7 @@ def _ends(each: Summary) -> Array:
 
 
 def _caption(each: Summary) -> str:
-    return INTERVAL if "mean" in each.statistics else "value"
+    return INTERVAL if "mean" in each.statistics else "best value"
 
 
 def _literal(label: object) -> str:
@@ -191,11 +191,12 @@ def _bands(each: Summary, time: int, ax: Any) -> None:
     (axis, steps), ends = list(each.axes.items())[time], np.moveaxis(_ends(each), time + 1, -1)
     places = product(*([axis] if name == axis else labels for name, labels in each.axes.items()))
     series = ends.reshape(3, -1, len(steps)).swapaxes(0, 1)
-    worded = isinstance(steps[0], str)
+    worded, whole = isinstance(steps[0], str), any(values.dtype.kind == "i" for values in each.statistics.values())
+    ax.yaxis.get_major_locator().set_params(integer=whole)
     x, starts = np.array(range(len(steps)) if worded else steps), np.arange(0, len(steps), 1 + len(steps) // MOST_STEPS)
     for place, (lower, centre, upper) in islice(zip(places, series, strict=True), MOST_SERIES):
         shown = np.where(np.isfinite(upper - lower), centre, np.nan)
-        style = "steps-mid" if "value" in each.statistics and each.statistics["value"].dtype.kind == "i" else "default"
+        style = "steps-mid" if whole else "default"
         (line,) = ax.plot(x, shown, linewidth=1.2, drawstyle=style, label=_literal(element(each.name, place)))
         envelope = np.minimum.reduceat(lower, starts), np.maximum.reduceat(upper, starts)
         ax.fill_between(
@@ -203,8 +204,10 @@ def _bands(each: Summary, time: int, ax: Any) -> None:
         )
     if len(series) > 1:
         ax.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False, fontsize="small")
-    if worded or isinstance(steps[0], int):
-        _ticks(ax.xaxis, steps) if worded else ax.xaxis.get_major_locator().set_params(integer=True)
+    if worded:
+        _ticks(ax.xaxis, steps)
+    elif not hasattr(steps[0], "year"):
+        ax.xaxis.get_major_locator().set_params(integer=True)
     else:
         ax.xaxis.set_major_formatter(
             optional("matplotlib.dates", "a plot").ConciseDateFormatter(ax.xaxis.major.locator)
