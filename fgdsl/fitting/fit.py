@@ -22,6 +22,7 @@ from fgdsl.runtime.results import Discrete, Posterior
 STARTS, FEW_STARTS, MANY_ROWS = 8, 2, 10_000
 TRIAL_ITERATIONS = 20  # after which starts are compared
 MARGIN = 0.01  # by which a later start must win
+KEPT_BYTES = 31 << 20
 EM_STEPS = 10  # after which they must be shrinking quickly
 
 
@@ -35,6 +36,7 @@ def fit(
     variational: bool = False,
 ) -> Posterior:
     """`gates` names the discrete variables whose states choose among parameters."""
+    np.empty(KEPT_BYTES, np.uint8)  # once glibc has freed such a block, sweeps reuse pages and do not fault in new ones
     problem = Problem(given, options, learned, priors, [axis.name for axis in grid], variational)
     with closing(Progress(options.progress)) as progress:
         posterior = _Fit(problem, grid, progress).posterior()

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from fgdsl.arrays import Floats, Shape, contracted
+from fgdsl.arrays import Floats, Shape, contracted, with_rank
 from fgdsl.errors import DataError
 from fgdsl.regions import gaussian
 from fgdsl.regions.gaussian.independent import ldl
@@ -54,9 +54,14 @@ class Tie:
         self.offset, self.unknown = mean.offset, mean.without_offset().compact(int(full))
         self.query = gaussian.query(self.unknown, vector=full)
 
+    def _less_offset(self, value: Any) -> Floats:
+        if self.offset.size > 1 or self.offset.any():
+            return np.asarray(value - self.offset)
+        return with_rank(np.asarray(value, float), max(np.ndim(value), self.offset.ndim))
+
     def weighted(self, value: Any, weights: Any) -> Summary:
         """The weight of each entry, and its value less the offset. A missing value has no weight."""
-        target, missing = value - self.offset, np.isnan(value)
+        target, missing = self._less_offset(value), np.isnan(value)
         weights = np.asarray(weights)[(..., *[None] * self.axes)]
         if missing.any():
             weights = weights * ~(missing.any(axis=-1, keepdims=True) if self.full else missing)
@@ -85,7 +90,7 @@ class Tie:
     def log_density(self, value: Any, noise: Noise, belief: Marginal) -> Any:
         """Expected under the belief in its `query`."""
         doubt = belief.cov() if self.full else belief.var
-        value = np.asarray(value - self.offset)
+        value = self._less_offset(value)
         shape = np.broadcast_shapes(self.shape[len(self.shape) - self.axes :], value.shape)
         return normal.log_density(np.broadcast_to(value, shape), belief.mean, noise, self.axes, doubt)
 

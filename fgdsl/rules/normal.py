@@ -77,7 +77,6 @@ def _of_scalars(value: Floats, mean: Any, variance: Any, doubt: Floats | None) -
     terms -= 0.5 * (plain(log_variance) + LOG_TWO_PI)
     if (certain := np.isinf(plain(precision))).any():
         terms = np.where(certain, np.log(squares == 0), terms)
-
     terms = np.where(missing, 0.0, terms) if gaps else terms
     if not any(isinstance(part, Traced) for part in (mean, variance)):
         return terms
