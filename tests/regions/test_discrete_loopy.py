@@ -142,7 +142,7 @@ def test_maxima_are_exact_on_trees(scale):
             assert solution.log_weight == pytest.approx(sum(copy.logs.max() for copy in copies))
             assert copy.log_weight_of(solution.best()[c]) == pytest.approx(copy.logs.max())
             others = sum(other.logs.max() for other in copies if other is not copy)
-            assert_allclose(solution.marginals()[c], copy.max_marginals() + others, atol=1e-8)
+            assert_allclose(solution.marginals()[c], np.add(copy.max_marginals(), others), atol=1e-8)
 
 
 def test_a_decoded_configuration_is_possible_and_has_the_stated_weight():

@@ -8,13 +8,12 @@ a maximum or n√n for a sum.
 
 from __future__ import annotations
 
-from math import exp, inf, log, log1p
+from math import exp, inf, log
 
 import numpy as np
 
 from fgdsl.arrays import Floats
-from fgdsl.kernels import inlined
-from fgdsl.regions.discrete.semiring import NEGLIGIBLE, nested
+from fgdsl.regions.discrete.semiring import NEGLIGIBLE, nested, plus_logs
 
 VANISHING = -750.0  # a log probability that is 0 as a double; such a count needs only to stay possible
 
@@ -47,17 +46,11 @@ def count_messages(bits: int, table: Floats, place: int, up: Floats, down: Float
             _pass_level(up, down, 2 * bits * level, 1 << level, bits, most, maximise, step > depth, total)
             continue
         for count in range(most + 1):
-            total = _plus(total, table[place + count] + (up[root + count] if bits else 0.0), maximise)
+            total = plus_logs(total, table[place + count] + (up[root + count] if bits else 0.0), maximise)
     return total
 
 
 @nested
-def _plus(a: float, b: float, maximise: bool) -> float:
-    high, low = (a, b) if a > b else (b, a)
-    return high if maximise or not low - high > NEGLIGIBLE else high + log1p(exp(low - high))
-
-
-@inlined
 def _pass_level(
     up: Floats,
     down: Floats,
@@ -94,8 +87,8 @@ def _pass_level(
             for ones in range(low, high + 1):
                 a, b = left + ones, right + count - ones
                 if downward:
-                    down[a] = _plus(down[a], down[both + count] + up[b], maximise)
-                    down[b] = _plus(down[b], down[both + count] + up[a], maximise)
+                    down[a] = plus_logs(down[a], down[both + count] + up[b], maximise)
+                    down[b] = plus_logs(down[b], down[both + count] + up[a], maximise)
                 elif not maximise:
                     total += exp(min(up[a] + up[b] - peak, 0.0))
             if not downward:

@@ -6,7 +6,7 @@ subtraction even where there are zeros, and a node's degree costs nothing.
 
 from __future__ import annotations
 
-from math import exp, inf, log, log1p
+from math import exp, inf, log
 from typing import NamedTuple
 
 import numpy as np
@@ -17,9 +17,8 @@ from fgdsl.regions.discrete.counting import count_messages, workspace
 from fgdsl.regions.discrete.form import Impossible
 from fgdsl.regions.discrete.loopy_graph import Wiring
 from fgdsl.regions.discrete.loopy_weights import Weights
-from fgdsl.regions.discrete.semiring import borrowing, fused, nested
+from fgdsl.regions.discrete.semiring import LOG, MAX, SCALED, borrowing, fused, nested, plus_logs
 
-MAX, LOG_SUM, SUM = range(3)  # how a table's entries combine: the first two in logs, the last as plain numbers
 SAFE_SPREAD = 690.0  # of log weights whose products cannot underflow
 FLOOR = -1e300  # for finite messages, which grow without bound around cycles of hard constraints
 TAIL = -600.0  # below this log probability, what is watched falls as 1 / log, so that changes stay visible
@@ -187,15 +186,12 @@ def _select(copies: Copy, c: int) -> Copy:
 
 @nested
 def _times(a: float, b: float, ring: int) -> float:
-    return a * b if ring == SUM else a + b
+    return a * b if ring == SCALED else a + b
 
 
 @nested
 def _plus(a: float, b: float, ring: int) -> float:
-    if ring == SUM:
-        return a + b
-    high, low = (a, b) if a > b else (b, a)
-    return high if ring == MAX or not low - high > -40 else high + log1p(exp(low - high))
+    return a + b if ring == SCALED else plus_logs(a, b, ring == MAX)
 
 
 @inlined
@@ -208,8 +204,8 @@ def _table_messages(
     axes so far summed out.
     """
     fresh, ahead, behind = scratch.fresh, scratch.ahead, scratch.behind
-    zero, base = 0.0 if ring == SUM else -inf, slots[first]
-    ahead[0], top, size = 1.0 if ring == SUM else 0.0, 0, 1
+    zero, base = 0.0 if ring == SCALED else -inf, slots[first]
+    ahead[0], top, size = 1.0 if ring == SCALED else 0.0, 0, 1
     for edge in range(last - 1, first, -1):
         target = top + size
         for slot in range(slots[edge] - base, slots[edge + 1] - base):
@@ -330,14 +326,14 @@ def _propose(wiring: Wiring, copy: Copy, scratch: Scratch, tree: Floats | None, 
     elif factor >= len(copy.places):
         _check_messages(last - first, np.intp(copy.odd[factor - len(copy.places)]), scratch, maximise)
     else:
-        ring = MAX if maximise else SUM if spread + copy.spreads[factor] < SAFE_SPREAD else LOG_SUM
-        for slot in range(width if ring == SUM else 0):
+        ring = MAX if maximise else SCALED if spread + copy.spreads[factor] < SAFE_SPREAD else LOG
+        for slot in range(width if ring == SCALED else 0):
             scratch.weights[slot] = exp(cavity[slot])
-        table, weights = (copy.plain, scratch.weights) if ring == SUM else (copy.logs, cavity)
+        table, weights = (copy.plain, scratch.weights) if ring == SCALED else (copy.logs, cavity)
         _table_messages(slots, first, last, table, copy.places[factor], weights, scratch, ring)
-        for slot in range(width if ring == SUM else 0):
+        for slot in range(width if ring == SCALED else 0):
             fresh[slot] = log(fresh[slot])
-        scale += copy.peaks[factor] if ring == SUM else 0.0
+        scale += copy.peaks[factor] if ring == SCALED else 0.0
     return scale
 
 
@@ -417,13 +413,13 @@ def _factor_terms(
             first, last, term = wiring.starts[factor], wiring.starts[factor + 1], -inf
             scale = _propose(wiring, copy, scratch, tree, factor, maximise)
             for state in range(wiring.slots[first + 1] - wiring.slots[first]):
-                term = _plus(term, cavity[state] + fresh[state], LOG_SUM)
+                term = _plus(term, cavity[state] + fresh[state], LOG)
             if factor >= len(copy.places) + len(copy.odd):  # a count's weight is all in its scale
                 term = 0.0
             elif factor >= len(copy.places):  # a check's message is only a ratio
-                term -= _plus(fresh[0], fresh[1], LOG_SUM)
+                term -= _plus(fresh[0], fresh[1], LOG)
                 for bit in range(1, last - first):
-                    term += _plus(cavity[2 * bit], cavity[2 * bit + 1], LOG_SUM)
+                    term += _plus(cavity[2 * bit], cavity[2 * bit + 1], LOG)
             total += scale + term if scale > -inf else scale
         totals[c] = total
 

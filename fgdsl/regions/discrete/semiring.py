@@ -1,4 +1,4 @@
-"""The three arithmetics in which the exact back ends' kernels run. Importing this module imports Numba.
+"""The three arithmetics in which the back ends' kernels run. Importing this module imports Numba.
 
 Sums are first tried with scaled weights. A kernel reports `UNDERFLOW` unless it can show that nothing was lost, and
 the sum is then done again in logs.
@@ -7,6 +7,7 @@ the sum is then done again in logs.
 from __future__ import annotations
 
 from collections.abc import Callable
+from math import exp, log1p
 from typing import Any
 
 from fgdsl.kernels import kernel
@@ -35,3 +36,9 @@ def nested(function: Callable[..., Any]) -> Any:
 def fused(function: Callable[..., Any]) -> Any:
     """A nested kernel whose machine code is merged into its callers'."""
     return _with_options(function, _nrt=False, no_cpython_wrapper=True, forceinline=True)
+
+
+@nested
+def plus_logs(a: float, b: float, maximise: bool) -> float:
+    high, low = (a, b) if a > b else (b, a)
+    return high if maximise or not low - high > NEGLIGIBLE else high + log1p(exp(low - high))
