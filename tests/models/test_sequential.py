@@ -189,11 +189,12 @@ def test_a_nonlinear_observation_against_a_grid(mean):
     assert_near(post["x"], *moments(grid, smoothed), 0.2 if "ifelse" in mean else 0.03)
 
 
-def test_particles_take_over_where_sigma_points_fit_badly():
+@pytest.mark.parametrize("text", [GROWTH, GROWTH.replace("10)", "[10, 10][s[t]]); s[t] ~ Bernoulli(0.5)")])
+def test_particles_take_over_where_sigma_points_fit_badly(text):
     grid, y = np.linspace(-30, 30, 1201), np.array([0.5, 6.0, 4.1, 1.0, 7.5, 3.0])
     likelihoods, prior = stats.norm.pdf(y[:, None], grid**2 / 20), stats.norm(0, 5**0.5)
     log_evidence, _, smoothed = on_grid(grid, prior, lambda x: x / 2 + 25 * x / (1 + x**2), 10, likelihoods)
-    post = fgdsl.parse(GROWTH).infer({"y": y})
+    post = fgdsl.parse(text).infer({"y": y})
     assert "sigma points fit badly" in post.back_ends[0] and len(post.approximations) == 1
     assert post.log_evidence == pytest.approx(log_evidence, abs=0.15)
     assert_near(post["x"], *moments(grid, smoothed), 0.1)
@@ -403,6 +404,8 @@ def test_doubtful_answers_carry_a_remark():
     assert "far from linear" in fgdsl.parse(GROWTH).filter({"y": [1.0, 9]}, messages={"x": Mixture()}).remarks[0]
     sharp = fgdsl.parse(LEVEL + "y[t] ~ Normal(x[t], sd=1e-3)").infer({"y": [1.0, 2]}, messages={"x": Particles(1000)})
     assert "unreliable" in sharp.remarks[0]
+    static = fgdsl.parse(LEVEL + "w ~ Normal(0, var=1); y[t] ~ Normal(x[t] + w, var=1)")
+    assert "unreliable" in static.filter({"y": np.zeros(400)}, messages={"x": Particles(500)}).remarks[0]
     rooted = fgdsl.parse(LEVEL + "y[t] ~ Poisson(x[t])").filter({"y": [1, 2]}, messages={"x": Particles(1000)})
     assert "undefined" in rooted.remarks[0] and rooted["x"].mean.min() > 0
 

@@ -79,10 +79,11 @@ def _plan(context: Context, roles: Roles, timeline: str) -> str:
         return f"sequential.Particles({int(roles.method.count)}, {arguments})"
     bent = [quoted(name or "a constraint") for name in nonlinear_names(roles.unknowns)]
     arguments += f", bent=[{', '.join(bent)}]" * bool(bent)
+    if bent and not (context.request.messages or context.learned or context.unknowns.gridded):
+        arguments += f", rescue={Particles().count}"
     if roles.method:
         return f"sequential.Mixture({int(roles.method.components)}, {arguments})"
-    is_free = bool(bent) and not (context.request.messages or context.learned or context.unknowns.gridded)
-    return f"sequential.SigmaPoints({arguments}{f', rescue={Particles().count}' * is_free})"
+    return f"sequential.SigmaPoints({arguments})"
 
 
 def _notes(roles: Roles, stages: Sequence[Stage]) -> Iterator[str]:

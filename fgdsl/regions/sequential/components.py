@@ -44,6 +44,7 @@ class Components:
     mean: Floats  # (K, slots)
     cov: Floats
     origin: Integers  # each one's parent, among those of the step before
+    misfits: float = 0.0  # how many rows of this step a line has fitted badly
 
     @classmethod
     def start(cls, timeline: Timeline, count: int) -> Components:
@@ -62,6 +63,7 @@ class Components:
             self.mean.take(chosen, axis=0) if size else np.empty((count, 0)),
             self.cov.take(chosen, axis=0) if size else np.empty((count, 0, 0)),
             chosen if as_parents else self.origin[chosen],
+            self.misfits,
         )
 
     def arguments(self, placed: Placed, row: int, inputs: Any = None) -> Iterator[Any]:
@@ -153,7 +155,7 @@ class Components:
         values = filled(mean, (len(points), count, *factor.own)).reshape(len(points), count, factor.size)
         noise = filled(noise, (count, *factor.noise_shape)).reshape(count, factor.size, factor.width)
         work = workspace(max(len(slots), factor.size))
-        gaussians.define(self.mean, self.cov, slots, outputs, roots, points, values, noise, work)
+        self.misfits += gaussians.define(self.mean, self.cov, slots, outputs, roots, points, values, noise, work)
         if not math.isfinite(values.sum() + noise.sum()):
             self.log_weights[~np.isfinite(values.sum(axis=(0, 2)) + noise.sum(axis=(1, 2)))] = np.nan
         if given is not None:

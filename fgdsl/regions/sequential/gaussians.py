@@ -182,9 +182,12 @@ def define(
     values: Floats,
     noise: Floats,
     work: Floats,
-) -> None:
+) -> float:
+    """Gives the share of the components in which a line fits badly."""
+    misfits = 0
     for k in range(len(mean)):
-        _define(mean, cov, k, slots, outputs, roots[k], points, values, noise, work)
+        misfits += _define(mean, cov, k, slots, outputs, roots[k], points, values, noise, work)
+    return misfits / len(mean)
 
 
 @kernel
@@ -239,7 +242,7 @@ def forward(
     size, zero = means.shape[1], np.intp(0)
     mean, cov, about = np.zeros((1, size)), np.zeros((1, size, size)), np.zeros((1, size, size))
     values, seen, root = np.zeros((len(registers), 1, size)), np.zeros((1, size)), work[2]
-    log_evidence, bent, noises = 0.0, 0, np.zeros(size * size)
+    log_evidence, misfits, noises = 0.0, 0, np.zeros(size * size)
     for number in range(len(rows)):
         step, which, row = rows[number, 0], rows[number, 1], rows[number, 2]
         n, data, m, width = layouts[which, 0], layouts[which, 1], layouts[which, 2], layouts[which, 3]
@@ -262,19 +265,19 @@ def forward(
         for o in range(m * width):
             noises[o] = registers[0, 0, integers[results + m + o]]
         noise = noises[: m * width].reshape((1, m, width))
-        bent += _define(mean, cov, zero, slots, outputs, root, registers, values, noise, work)
+        misfits += _define(mean, cov, zero, slots, outputs, root, registers, values, noise, work)
         for o in outputs:
             log_evidence += 0 * (mean[0, o] + cov[0, o, o])
         log_evidence += _condition(mean, cov, zero, outputs, seen, np.bool_(zero))
         if not log_evidence > -math.inf:
-            return log_evidence, bent, number
+            return log_evidence, misfits, number
         if number + 1 == len(rows) or rows[number + 1, 0] != step:
             for each in range(step, rows[number + 1, 0] if number + 1 < len(rows) else len(means)):
                 for i in range(size):
                     means[each, i] = mean[0, i]
                     for j in range(size):
                         covs[each, i, j] = cov[0, i, j]
-    return log_evidence, bent, -1
+    return log_evidence, misfits, -1
 
 
 @kernel

@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fgdsl.arrays import Floats, Integers
+from fgdsl.errors import InferenceError
 from fgdsl.kernels import kernel
 from fgdsl.regions.sequential import gaussians
 from fgdsl.regions.sequential.answers import Answers, Paths
 from fgdsl.regions.sequential.components import Components, pick, workspace
-from fgdsl.regions.sequential.plan import Plan, Run
+from fgdsl.regions.sequential.particles import Particles
+from fgdsl.regions.sequential.plan import Belief, Plan, Run
 from fgdsl.regions.sequential.timeline import Timeline
 
 MOST_NUMBERS = 1 << 25  # in the components of one step
+MISFIT_SHARE = 0.02  # of the rows, above which sigma points are in doubt
 TRIES = 8
 UNDEFINED = "a mean or a variance is undefined at some sigma point; messages= with fgdsl.Particles() can run this"
 
@@ -31,10 +35,10 @@ class Step(NamedTuple):
 class Mixture(Plan):
     """At most `count` Gaussians go on for each value of the states that later steps read."""
 
-    def __init__(self, count: int, timeline: Timeline, why: str, bent: Sequence[str] = ()) -> None:
-        """`bent` names the statements whose means are not linear."""
+    def __init__(self, count: int, timeline: Timeline, why: str, bent: Sequence[str] = (), rescue: int = 0) -> None:
+        """`bent` names the statements whose means are not linear. If lines fit badly, `rescue` particles take over."""
         super().__init__(timeline, why)
-        self.count, self.bent = count, bent
+        self.count, self.bent, self.rescue = count, bent, rescue
 
     def _begin(self) -> Run:
         note = f"Sigma points stand in for the nonlinear means of {', '.join(self.bent)}."
@@ -44,9 +48,32 @@ class Mixture(Plan):
     def method(self) -> str:
         return f"a mixture of {self.count} Gaussians for each state"
 
+    def belief(self, smooths: bool, options: Any) -> Belief:
+        try:
+            belief = super().belief(smooths, options)
+        except InferenceError:
+            if rescued := self._rescued(smooths, options):
+                return rescued
+            raise
+        return (belief.is_doubtful and self._rescued(smooths, options)) or belief
+
+    def _rescued(self, smooths: bool, options: Any) -> Belief | None:
+        if not self.rescue:
+            return None
+        with suppress(InferenceError):
+            timeline = Timeline(*self.timeline.given, all_drawn=True)
+            belief = Particles(self.rescue, timeline, "since sigma points fit badly").belief(smooths, options)
+            return None if belief.is_doubtful else belief
+        return None
+
+    def _judge(self, run: Run, misfits: float) -> None:
+        run.is_doubtful |= bool(misfits > MISFIT_SHARE * np.count_nonzero(self.timeline.phase < 2))
+        remark = "The model is far from linear across these beliefs; check them with fgdsl.Particles() in messages=."
+        run.remarks = [remark] * run.is_doubtful
+
     def run(self, answers: Answers | None, smooths: bool, options: Any, seed: int) -> Run:
         timeline, run, history = self.timeline, self._begin(), []
-        belief, has_merged = Components.start(timeline, 1), False
+        belief, has_merged, misfits = Components.start(timeline, 1), False, 0.0
         for step, (statements, questions) in enumerate(timeline.program):
             for placed, row in statements:
                 belief = belief.apply(placed, row, None)
@@ -63,7 +90,7 @@ class Mixture(Plan):
             if answers and not smooths:
                 answers.record(questions, belief, weights)
             labels, loses = self._labels(belief, weights, step)
-            has_merged |= loses
+            has_merged, misfits = has_merged or loses, misfits + belief.misfits
             merged = _merged(belief, weights, labels, labels.max() + 1)
             if answers and smooths:
                 history.append(Step(belief, weights, labels, merged))
@@ -72,6 +99,7 @@ class Mixture(Plan):
             self._draw_paths(history, answers)
         elif answers and smooths:
             self._smooth(history, answers)
+        self._judge(run, misfits)
         if has_merged:
             run.approximations.append(f"Mixture messages were reduced to {self.count} Gaussians for each state.")
         return run

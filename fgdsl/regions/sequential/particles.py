@@ -52,6 +52,8 @@ class Particles(Plan):
             raise InferenceError(f"{self.method} need too much memory here; ask for fewer, by fgdsl.Particles(n)")
         rng, belief = Generator(np.random.SFC64(seed)), Components.start(timeline, count)
         sizes, fewest, starts, history = np.empty(timeline.steps), math.inf, [], list[Components]()
+        founders = self._everyone  # a Gaussian that lasts long sums up a particle's whole line of descent
+        has_lasting = bool(np.any(timeline.gaussians.last - timeline.gaussians.first > HORIZON))
         for step, (_, questions) in enumerate(timeline.program):
             if stores and step % stretch == 0:
                 starts.append((range(step, step + stretch), deepcopy(belief), deepcopy(rng)))
@@ -60,7 +62,9 @@ class Particles(Plan):
             if answers and not smooths:
                 answers.record(questions, weighed, weights)
             if answers and step and timeline.closes[step] and not timeline.closes[step - 1]:
-                fewest = min(fewest, self._distinct(weighed, weights, step))
+                fewest = min(fewest, self._distinct(weighed, weights, step), _diversity(founders, weights))
+            if has_lasting:
+                founders = self._everyone if timeline.closes[step] else founders[belief.origin]
         run.effective_sample_size = np.full(timeline.times.max(initial=-1) + 1, float(count))
         np.minimum.at(run.effective_sample_size, timeline.times, sizes)
         least = sizes.min(initial=count)

@@ -3,37 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from fgdsl.arrays import Floats
-from fgdsl.errors import InferenceError
 from fgdsl.regions.sequential import gaussians
 from fgdsl.regions.sequential.answers import Answers, Paths
 from fgdsl.regions.sequential.components import Components
 from fgdsl.regions.sequential.factors import Normal, Query
 from fgdsl.regions.sequential.mixture import UNDEFINED, Mixture, Step
-from fgdsl.regions.sequential.particles import Particles
-from fgdsl.regions.sequential.plan import Belief, Run
+from fgdsl.regions.sequential.plan import Run
 from fgdsl.regions.sequential.tape import Tape
 from fgdsl.regions.sequential.timeline import Timeline
 
 SHORTEST_STRIDE, MANY_ITERATIONS = 0.1, 100
-BENT_SHARE = 0.02  # of the rows, above which a remark is due
 
 
 class SigmaPoints(Mixture):
-    """Functions that no tape can hold run as a mixture of one, whose smoother makes a single pass.
-
-    Where lines fit the means badly, `rescue` particles take over.
-    """
+    """Functions that no tape can hold run as a mixture of one, whose smoother makes a single pass."""
 
     def __init__(self, timeline: Timeline, why: str, bent: Sequence[str] = (), rescue: int = 0) -> None:
-        super().__init__(1, timeline, why, bent)
-        self.rescue = rescue
+        super().__init__(1, timeline, why, bent, rescue)
         is_normal = all(isinstance(factor, Normal) or factor.phase == 2 for factor in timeline.factors)
         try:
             self.tape = Tape(self.timeline) if is_normal else None
@@ -43,24 +35,6 @@ class SigmaPoints(Mixture):
     @property
     def method(self) -> str:
         return "sigma points" + " without iteration" * (self.tape is None)
-
-    def belief(self, smooths: bool, options: Any) -> Belief:
-        try:
-            belief = super().belief(smooths, options)
-        except InferenceError:
-            if rescued := self._rescued(smooths, options):
-                return rescued
-            raise
-        return (belief.is_doubtful and self._rescued(smooths, options)) or belief
-
-    def _rescued(self, smooths: bool, options: Any) -> Belief | None:
-        if not self.rescue:
-            return None
-        with suppress(InferenceError):
-            timeline = Timeline(*self.timeline.given, all_drawn=True)
-            belief = Particles(self.rescue, timeline, "since sigma points fit badly").belief(smooths, options)
-            return None if belief.is_doubtful else belief
-        return None
 
     def run(self, answers: Answers | None, smooths: bool, options: Any, seed: int) -> Run:
         if self.tape is None:
@@ -83,14 +57,12 @@ class SigmaPoints(Mixture):
         return run
 
     def _pass(self, tape: Tape, run: Run, means: Floats, covs: Floats, smooths: bool) -> None:
-        run.log_evidence, bent, failed = gaussians.forward(*tape.arguments, means, covs, run.iterations > 0)
+        run.log_evidence, misfits, failed = gaussians.forward(*tape.arguments, means, covs, run.iterations > 0)
         if failed >= 0:
             raise self.failure(tape.rows[failed, 0], "the data is impossible" if run.log_evidence < 0 else UNDEFINED)
         if smooths:
             gaussians.backward(means, covs, self.timeline.gaussians.last, tape.work)
-        remark = "The model is far from linear across these beliefs; check them with fgdsl.Particles() in messages=."
-        run.is_doubtful |= bent > BENT_SHARE * len(tape.rows)
-        run.remarks = [remark] * run.is_doubtful
+        self._judge(run, misfits)
 
     def _iterate(self, tape: Tape, run: Run, means: Floats, covs: Floats, options: Any) -> tuple[Floats, Floats]:
         used, stride, before = self.timeline.gaussians.last >= 0, 1.0 - (options.damping or 0), 0.0
