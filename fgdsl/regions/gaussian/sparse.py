@@ -31,6 +31,7 @@ SUBSTITUTION = 5000.0  # per coefficient of a noiseless definition
 DECORRELATION = 100.0  # per cubed dimension of a noise covariance
 
 DOMINANT = 1e-9  # a cavity with a smaller share of the marginal's precision cannot be had by subtraction
+CALL = 5000  # what one more call costs, in unknowns solved for
 
 
 def prepare(form: Form, budget: float) -> SparseSolver | None:
@@ -211,7 +212,7 @@ class SparseBelief:
         length = var.shape[-1]
         deviations = np.sqrt(var).reshape(math.prod(var.shape[:-1]), length)
         blocks = np.zeros((len(deviations), length, length))
-        if len(blocks) * self._solver.rows.size < 50 * var.size * length:
+        if len(blocks) * (self._solver.rows.size + CALL) < (50 * var.size + CALL * length) * length:
             for number, block in enumerate(blocks):
                 vector = rows[number * length : (number + 1) * length]
                 for columns, responses in self._covariance.responses(vector):
