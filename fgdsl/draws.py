@@ -61,22 +61,17 @@ def sample(
         if not posterior.parts
     }
     fitted = [name for name in model.variables if name in needed.latent & needed.fitted and name not in given]
-    for name in fitted:
-        is_alone = model.variables[name].values in FAMILIES or not model.variables[name].states or not given
-        if is_alone and name in posterior and not _is_folded(posterior, name, given):
-            given[name] = sampling.alone(posterior[name], count, rng)
+    is_alone = not given  # no region was solved jointly
+    for name in (
+        name for name in fitted if name in posterior and (is_alone or model.variables[name].values in FAMILIES)
+    ):
+        given[name] = sampling.alone(posterior[name], count, rng)
     reached = set(wanted).union(
         *(r.reads for r in needed.relations if r.name in needed.predicted or r.name not in needed.fitted)
     )
     if rest := [name for name in fitted if name not in given and name in reached]:
         given |= _conditional(names, data, given, rest, rng, lengths)
     return _named(_forward(names, data, tuple(wanted), frozenset(given), Draws(count, rng, given, {}), lengths))
-
-
-def _is_folded(posterior: Posterior, name: str, given: Mapping[str, Array]) -> bool:
-    """Whether it is a Normal variable that a site took in, and that depends on what is drawn already."""
-    estimate = getattr(posterior[name], "estimate", None)
-    return bool(given) and hasattr(estimate, "draw") and estimate.draw is None  # type: ignore[union-attr]
 
 
 def _conditional(

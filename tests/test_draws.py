@@ -110,3 +110,11 @@ def test_models_programs_and_results_can_be_pickled():
     copied_model, program, copied = pickle.loads(pickle.dumps((model, model.compile(data), posterior)))
     assert copied_model.infer(data).log_evidence == program.run(data).log_evidence == copied.log_evidence
     np.testing.assert_allclose(copied["tau"].interval(0.9), posterior["tau"].interval(0.9), rtol=1e-3)
+
+
+def test_a_constrained_variable_keeps_to_its_side():
+    model = fgdsl.parse("a ~ Normal(0, 1); d[i] ~ Normal(a, 1); constrain d[i] > 0")
+    np.testing.assert_allclose(
+        np.ravel(model.infer({"i": 1})["d"].interval(0.9)), stats.halfnorm.ppf([0.05, 0.95], 0, 2**0.5)
+    )
+    assert model.infer({"i": 2}, method="gibbs", draws=200).draws["d"].min() > 0

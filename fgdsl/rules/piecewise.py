@@ -9,9 +9,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import special
 
 from fgdsl.arrays import Floats, first
 from fgdsl.errors import DataError, InferenceError, element
+from fgdsl.rules import interval
+from fgdsl.rules.messages import Moments
 
 
 class Pieces(NamedTuple):
@@ -22,6 +25,22 @@ class Pieces(NamedTuple):
 
     def part(self, rows: slice) -> Pieces:
         return Pieces(part(self.cuts, rows), part(self.log_weights, rows))
+
+    def quantiles(self, cavity: Moments) -> Callable[[Any], Floats]:
+        """The quantile function of each cavity times its steps."""
+
+        def at(share: Any) -> Floats:
+            from scipy.stats import truncnorm
+
+            below = np.cumsum(special.softmax(interval.forward(cavity, self.cuts) + self.log_weights, axis=0), axis=0)
+            piece = np.minimum(np.sum(below <= share, axis=0), len(self.cuts))[None]
+            ends = np.full((1, self.cuts.shape[1]), np.inf)
+            edges, deviation = np.concatenate([-ends, self.cuts, ends]), np.sqrt(np.maximum(cavity.var, 1e-300))
+            low, high = (np.take_along_axis((edges - cavity.mean) / deviation, piece + n, 0)[0] for n in (0, 1))
+            first, last = (np.take_along_axis(np.vstack([0 * below[:1], below]), piece + n, 0)[0] for n in (0, 1))
+            return cavity.mean + deviation * truncnorm.ppf(np.clip((share - first) / (last - first), 0, 1), low, high)
+
+        return at
 
 
 def part(columns: Floats, rows: slice) -> Floats:

@@ -31,12 +31,20 @@ def known(value: Any, shape: Shape) -> Marginal:
     return Marginal(_filled(value, shape), np.zeros(shape), lambda: np.zeros(shape + shape[-1:]))
 
 
-def folded(moments: Moments, shape: Shape, exact: Floats | None = None) -> Estimate:
+def folded(
+    moments: Moments, shape: Shape, exact: Floats | None = None, quantile: Callable[[Any], Floats] | None = None
+) -> Estimate:
     """Rows as a variable. Where `exact` is not NaN, it is the value."""
     mean, var = moments
     if exact is not None:
         mean, var = np.where(np.isnan(exact), mean, exact), np.where(np.isnan(exact), var, 0.0)
-    return Estimate(mean.reshape(shape), var.reshape(shape), lambda: None)
+    if quantile is None:
+        return Estimate(mean.reshape(shape), var.reshape(shape), lambda: None)
+
+    def at(share: Any) -> Floats:
+        return np.where(var > 0, quantile(share), mean).reshape(shape)
+
+    return Estimate(mean.reshape(shape), var.reshape(shape), lambda: None, lambda rng: at(rng.random(len(mean))), at)
 
 
 def estimate(law: Law, shape: Shape) -> Estimate:

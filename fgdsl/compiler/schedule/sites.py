@@ -120,7 +120,11 @@ class SiteSteps:
         """The belief in the Normal variable that was folded into this site."""
         cavity = self._final_cavity()
         moments = f"noise.posterior({cavity}, {self._tilt(cavity, '')})"
-        return f"predict.folded({moments}, {tupled(self.printer.shape)}{f', {self.exact}' * bool(self.exact)})"
+        is_stepped = self.node.rule in ("interval", "censored") and not self.other
+        details = [self.exact] * bool(self.exact) + (
+            [f"quantile={self.pieces}.quantiles({cavity})"] if is_stepped else []
+        )
+        return f"predict.folded({', '.join([moments, tupled(self.printer.shape), *map(str, details)])})"
 
     def _final_cavity(self) -> str:
         return self._blurred(
