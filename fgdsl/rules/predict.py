@@ -9,7 +9,8 @@ import numpy as np
 from numpy.random import Generator
 
 from fgdsl.arrays import Array, Floats, Integers, Shape
-from fgdsl.rules.distributions import Law
+from fgdsl.rules import normal
+from fgdsl.rules.distributions import Law, Normal
 from fgdsl.rules.messages import Marginal, Moments
 
 
@@ -54,6 +55,14 @@ def estimate(law: Law, shape: Shape) -> Estimate:
 
     mean, var = law.moments()
     return Estimate(_filled(mean, shape), _filled(var, shape), cov, lambda rng: law.draw(rng, shape))
+
+
+def given(law: Normal, seen: Floats) -> Normal:
+    """A Normal vector, given its entries that are not NaN."""
+    if not law.noise.full:
+        return law
+    belief = normal.forward(known(law.mean, np.broadcast_shapes(np.shape(law.mean), seen.shape)), law.noise, seen)
+    return Normal(belief.mean, normal.covariance(belief.cov()), law.axes)
 
 
 def chances(law: Law, states: Array, shape: Shape) -> Floats:

@@ -115,6 +115,8 @@ def _law(printer: Printer, node: Prediction, reals: Reals, other: Leaf | Discret
         if node.parameters or len(node.projections) > 1 or any(part.shape for part in node.projections):
             context.notes.append(f"{node.name} is averaged over quasi-random draws from the posterior.")
         law = _over_projections(inner, drawn, node, reals, shape) if node.projections else drawn.code(node.law)
+        if node.law.value == "Normal" and rank and not node.projections and context.model.variables[node.name].observed:
+            law = f"predict.given({law}, {printer.code(node.target)})"
     return f"averages.Mixture({' * '.join(weights)}, {law}, {leading}, {rank})" if weights else law
 
 
