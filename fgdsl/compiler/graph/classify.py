@@ -35,10 +35,29 @@ def classify(unknowns: Unknowns, tangents: bool = False, maximise: bool = False)
         variable = unknowns.variables[relation.name]
         if variable.observed or relation.name in unknowns.latent:
             nodes.append(_unless_carried(_definition(relation, unknowns), relation, unknowns))
+    nodes = _without_sites_among_ties(nodes, unknowns)
     unknowns = replace(unknowns, second=second_side(nodes, unknowns))
     wanted = unknowns.predicted.intersection(unknowns.query)
     nodes += [prediction(relation, unknowns) for relation in unknowns.relations if relation.name in wanted]
     return unknowns, nodes if maximise else fold_noise(nodes, unknowns)
+
+
+def _without_sites_among_ties(nodes: list[Node], unknowns: Unknowns) -> list[Node]:
+    """States that a tie weighs wait for the end of the EP loop, so a Normal that reads them must be a tie too."""
+    tied = {name for node in nodes if isinstance(node, Tie) for port in node.ports for name in port.variables}
+    if not tied:
+        return nodes
+    reads = {node: unknowns.discrete & set().union(*(port.variables for port in node.discrete)) for node in nodes}
+    while linked := set().union(*(names for names in reads.values() if names & tied)) - tied:
+        tied |= linked
+    real = (r for r in unknowns.relations if r.target and not unknowns.variables[r.name].states)
+    normals = {relation.source: relation for relation in real if is_tied(law_of(relation), unknowns)}
+    return [
+        _normal_tie(normals[node.source], unknowns)
+        if isinstance(node, Site) and reads[node] & tied and node.source in normals
+        else node
+        for node in nodes
+    ]
 
 
 def _carried(number: int, names: tuple[str, ...], unknowns: Unknowns) -> Carried:

@@ -36,6 +36,7 @@ class Leaf:
         self.messages: list[str] = []
         self.labels: list[str] = []
         self.product, self.probabilities = (self.steps.reserve(f"{name}_{part}") for part in ("back", "probs"))
+        self.ties: list[Tie] = []
         self.forward: str | None = None  # the message from its site, once the loop has ended
 
     def states(self, printer: Printer, ports: Sequence[Expr], varying: bool = True) -> Printer:
@@ -47,6 +48,7 @@ class Leaf:
     def add_table(self, node: Table | Tie, weigh: Callable[[Printer], str]) -> Callable[[], str]:
         """`weigh` gives the log weights for all states. Returns what gives their expected counts."""
         printer, (port,) = self.context.printer(node), node.ports
+        self.ties += [node] if isinstance(node, Tie) else []
         code = weigh(self.states(printer, node.ports))
         if not is_whole(node, port):
             key = tupled(printer.key(port.positions, plain=True))
@@ -89,6 +91,7 @@ class DiscreteRegion:
     def __init__(self, context: Context, variables: list[str], trimmed: dict[str, Node]) -> None:
         self.context, self.steps, self.variables = context, context.steps, variables
         self.parts: list[str] = []
+        self.ties: list[Tie] = []
         self.sites: dict[str, str] = {}  # each with the message that it is given
         self.belief = self.steps.reserve("states_belief")
         self.answers = self.belief if context.method == "messages" else self.steps.reserve("states_chosen")
@@ -139,6 +142,7 @@ class DiscreteRegion:
 
     def add_table(self, node: Table | Tie, weigh: Callable[[Printer], str]) -> Callable[[], str]:
         printer = self.context.printer(node)
+        self.ties += [node] if isinstance(node, Tie) else []
         ports, keywords = (
             self._ports(printer, node.ports),
             f"label={quoted(self._label(node))}{self.context.time(printer)}",

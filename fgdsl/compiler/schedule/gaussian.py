@@ -36,11 +36,21 @@ class GaussianRegion:
             self.has_flat |= bool(flat)
             if context.request.task == "most_probable" or context.method == "ascent":
                 self.whole[name] = self.steps.new(f"{name}_query", f"gaussian.query({context.arrays[name]})")
+            if flat and not (variable.declared or variable.observed):
+                self._pin_undefined(name)
             if variable.observed:
                 self.add(
                     f"{name}_seen",
                     f"gaussian.observe({context.data[name]}, {context.arrays[name]}, normal.NO_NOISE, {quoted(name)})",
                 )
+
+    def _pin_undefined(self, name: str) -> None:
+        """The ends that a flat variable's only definition skips would be unbounded."""
+        first, *others = (relation for relation in self.context.unknowns.relations if relation.name == name)
+        if first.target and not others and not all(index.is_whole for index in first.plate):
+            array, key = self.context.arrays[name], Printer(self.context, first.plate).key(first.target.positions)
+            zeros = f"np.where(definitions.outside({array}.shape, np.s_[{', '.join(key)}]), np.nan, 0)"
+            self.add(f"{name}_unused", f"gaussian.observe({zeros}, {array}, normal.NO_NOISE, {quoted(name)})")
 
     def add(self, hint: str, code: str) -> str:
         self.parts.append(self.steps.new(hint, code))

@@ -13,6 +13,7 @@ from fgdsl.compiler.schedule.gaussian import GaussianRegion, over_plate
 from fgdsl.compiler.schedule.printer import quoted, tupled
 from fgdsl.compiler.semantics.expressions import Expr
 from fgdsl.compiler.semantics.learned import inputs_in
+from fgdsl.errors import ModelError
 from fgdsl.rules.registry import NODES
 
 
@@ -104,6 +105,10 @@ class SiteSteps:
     def write_loop(self) -> None:
         steps, block, name = self.steps, self.region.block, self.name
         steps.heading = self.node.source
+        for tie in self.other.ties if self.other and not self.chosen else ():
+            if tie.mean.variables.intersection(self.region.variables):  # its weights come only after this loop
+                message = f"this shares both real and discrete unknowns with `{tie.source.text}`, which cannot run yet"
+                raise ModelError(message, self.node.source.span, "Give one of the two its own discrete variable.")
         rows = steps.add(f"{name}_rows", f"{block}.rows({self.port})") if self.region.in_blocks else ""
         cavity = steps.add(f"{name}_cavity", f"{block}.cavity({self.port})")
         tilted = self._tilt(self._blurred(cavity, rows), rows)
