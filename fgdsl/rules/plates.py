@@ -3,12 +3,25 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from fgdsl.arrays import Array, Integers, Mask, Shape
+from fgdsl.errors import DataError
+
+MOST_ELEMENTS = 10**8  # of an array that the data does not already hold
+
+
+def require_room(shapes: Mapping[str, Shape]) -> None:
+    """Refuse before anything of these shapes is allocated."""
+    for name, shape in shapes.items():
+        if math.prod(shape) > MOST_ELEMENTS:
+            raise DataError(
+                f"{name} would have {' × '.join(f'{length:,}' for length in shape)} elements, and the most is "
+                f"{MOST_ELEMENTS:,}; if a subscript holds ids and not positions, pass them as text"
+            )
 
 
 def rows(value: Any, plate: Shape, axes: int = 0) -> Array:

@@ -1,12 +1,51 @@
-"""The step that checks, once the data is there, the definitions that the text alone could not settle."""
+"""The steps that check, once the data is there, the sizes and definitions that the text alone could not settle."""
 
 from __future__ import annotations
 
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
 from fgdsl.compiler.schedule.context import Context
 from fgdsl.compiler.schedule.printer import Printer, quoted, tupled
-from fgdsl.compiler.semantics.expressions import Expr, Plate, whole
-from fgdsl.compiler.semantics.model import Relation
-from fgdsl.errors import Span
+from fgdsl.compiler.semantics.expressions import Dim, Expr, Plate, whole
+from fgdsl.compiler.semantics.model import Relation, TypedModel
+from fgdsl.errors import ModelError, Span
+from fgdsl.rules.plates import MOST_ELEMENTS
+
+
+def guard_sizes(context: Context) -> None:
+    """An array whose axes all belong to one array of the data needs no check."""
+    model, printer = context.model, Printer(context)
+    given = (*model.inputs.values(), *(variable for variable in model.variables.values() if variable.observed))
+    held = [Counter(dim.root for dim in source.dims) for source in given if source.dims]
+    shapes: dict[str, str] = {}
+    for name, dims, span in _arrays(model):
+        lengths = [context.length(dim) for dim in dims]
+        if math.prod(length.value for length in lengths if length.op == "number") > MOST_ELEMENTS:
+            raise ModelError(f"{name} would have more than {MOST_ELEMENTS:,} elements", span)
+        own = Counter(dim.root for dim in dims)
+        if any(length.op != "number" for length in lengths) and not any(own <= each for each in held):
+            shapes.setdefault(tupled([printer.code(length) for length in lengths]), name)
+    if shapes:
+        context.steps.heading = "Sizes"
+        listed = ", ".join(f"{quoted(name)}: {shape}" for shape, name in shapes.items())
+        context.steps.define((), f"plates.require_room({{{listed}}})", first=True)
+
+
+def _arrays(model: TypedModel) -> Iterator[tuple[str, Sequence[Dim], Span | None]]:
+    """The variables and their states, the plates, and the arrays that expressions make from nothing."""
+    for name, variable in model.variables.items():
+        yield name, variable.dims, variable.span
+        if variable.states:
+            yield f"the states of {name}", [variable.states], variable.states.span
+    for relation in model.relations:
+        yield f"`{relation.source.text}`", [index.dim for index in relation.plate], relation.source.span
+        pending = [relation.value]
+        while pending:
+            pending += (part := pending.pop()).args
+            if part.op in ("eye", "zeros", "ones", "diag", "range"):
+                yield part.text, part.shape, part.span or relation.source.span
 
 
 def guard_definitions(context: Context, group: set[str], trimmed: set[str]) -> None:

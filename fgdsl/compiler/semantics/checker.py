@@ -21,6 +21,7 @@ from fgdsl.compiler.semantics.model import Input, Variable
 from fgdsl.compiler.semantics.names import Names
 from fgdsl.compiler.syntax.tree import Call, Name, Node, Number, Numbers, Slice, Subscript, Text, split, summands
 from fgdsl.errors import ModelError, Span, closest
+from fgdsl.runtime.axes import MAX_LENGTH
 
 _PRODUCTS = {(1, 1): "dot", (2, 1): "matvec", (1, 2): "vecmat", (2, 2): "matmul"}
 
@@ -89,7 +90,9 @@ class Checker:
         size = self.value(node)
         if size.shape or size.indices or size.variables or (size.op == "number" and size.value % 1):
             raise ModelError("a constant whole number is needed here", node.span)
-        return size if size.op in ("number", "length") else Expr("integer", size, value=node.span.excerpt)
+        if size.op == "number":
+            return _whole_number(size, node)
+        return size if size.op == "length" else Expr("integer", size, value=node.span.excerpt)
 
     def elements(self, node: Name | Subscript) -> Expr:
         """A name with its subscripts. A discrete variable stands for the numbers of its states."""
@@ -143,6 +146,7 @@ class Checker:
             if position.value < 0 or position.value % 1:
                 hint = "For the last element, declare index t < T and write T-1."
                 raise ModelError("a subscript is a whole number from 0 up", node.span, hint)
+            position = _whole_number(position, node)
             dim.root.at_least = max(dim.root.at_least, position.value + 1)
             return position
         if position.variable and (states := self.variables[position.variable].states):
@@ -278,6 +282,12 @@ class Checker:
         if argument.rank != 2:
             raise ModelError(f"diag needs a vector or a matrix, not {describe(argument.rank)}", span)
         return Expr("diagonal", argument, shape=(argument.shape[0].merge(argument.shape[1], span),), span=span)
+
+
+def _whole_number(size: Expr, node: Node) -> Expr:
+    if abs(size.value) > MAX_LENGTH:
+        raise ModelError(f"an axis holds at most {MAX_LENGTH:,} elements", node.span)
+    return Expr("number", value=int(size.value), span=size.span)
 
 
 def ragged_rows(expr: Expr) -> list[Expr]:

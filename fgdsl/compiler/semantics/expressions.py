@@ -40,6 +40,7 @@ import numpy as np
 
 from fgdsl.compiler.syntax.vocabulary import ELEMENTWISE, LOGICAL
 from fgdsl.errors import ModelError, Span
+from fgdsl.files.networks import MOST_AXES
 from fgdsl.runtime import checks
 
 MAX_NODES = 100_000
@@ -113,6 +114,8 @@ class Expr:
             self.nodes += arg.nodes
         if self.nodes > MAX_NODES:
             raise ModelError(f"written out, this expression has more than {MAX_NODES:,} parts", span)
+        if len(shape) > MOST_AXES:
+            raise ModelError(f"this array has more than {MOST_AXES} axes", span)
         self._hash = hash((op, value, args))
 
     def __hash__(self) -> int:

@@ -85,7 +85,8 @@ class _Solver:
             case Name() | Subscript() if (name := split(node)[0]) in self.free:
                 statements = self.names.definitions[name]
                 if self.names.is_abbreviation(name):
-                    if not any(map(self.of, split(node)[1])):  # a slice of scalars is a vector already
+                    picked = sum(not self.of(position) for position in split(node)[1])
+                    if picked >= len(statements[0].positions):  # or else it runs along its plate
                         self.make_vector(statements[0].arguments["value"])
                 elif self.of(node) == 0 and all(s.kind in ("Normal", "=") for s in statements):
                     self.ranks[name] += 1

@@ -12,7 +12,7 @@ from fgdsl.compiler.semantics.continuation import continued
 from fgdsl.compiler.semantics.expressions import ZERO, Dim, Expr, Index, Plate, apply, number
 from fgdsl.compiler.semantics.model import Relation, TypedModel, Variable
 from fgdsl.compiler.semantics.names import Names, check_of
-from fgdsl.compiler.semantics.ranks import infer_ranks
+from fgdsl.compiler.semantics.ranks import MAX_RANK, infer_ranks
 from fgdsl.compiler.semantics.request import Sequel
 from fgdsl.compiler.semantics.signature import Signature
 from fgdsl.compiler.syntax.tree import Name, Slice, Statement, Text
@@ -83,6 +83,8 @@ def _relation(checker: Checker, statement: Statement) -> Relation | None:
         raise ModelError(f"{target.text} is defined again for each {extra[0]}", statement.span, hint)
     if target is not None and any(position.variables for position in target.positions):
         raise ModelError("a subscript on the left cannot be a variable", statement.span)
+    if len(checker.shifts) > MAX_RANK:
+        raise ModelError(f"a statement runs over at most {MAX_RANK} indices", statement.span)
     for row in ragged_rows(value) + (ragged_rows(target) if target else []):
         checker.inputs[row.value].even = True
     kind = "~" if statement.kind in DISTRIBUTIONS else statement.kind

@@ -19,6 +19,7 @@ from fgdsl.compiler.syntax import calls
 from fgdsl.compiler.syntax.calls import Argument
 from fgdsl.compiler.syntax.tree import Call, Name, Node, Number, Numbers, Slice, Statement, Subscript, Text
 from fgdsl.errors import ModelError, Span
+from fgdsl.files.networks import MOST_AXES
 
 MAX_NESTING = 50
 
@@ -197,7 +198,9 @@ class _Builder(Transformer_NonRecursive[Token, tuple[Statement, ...]]):
         """`A[i][j]` is `A[i, j]`."""
         base, positions = parts
         if isinstance(base, Subscript) and not any(isinstance(position, Slice) for position in base.positions):
-            return Subscript(self.span(meta), base.base, base.positions + positions)
+            base, positions = base.base, base.positions + positions
+        if len(positions) > MOST_AXES:
+            raise ModelError(f"an array takes at most {MOST_AXES} subscripts", self.span(meta))
         return Subscript(self.span(meta), base, positions)
 
     def vector(self, meta: Meta, parts: list[Any]) -> Node:
