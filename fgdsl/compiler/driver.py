@@ -14,7 +14,7 @@ from fgdsl.compiler.graph.nodes import Node
 from fgdsl.compiler.graph.treatment import treat
 from fgdsl.compiler.graph.unknowns import Unknowns, find_unknowns
 from fgdsl.compiler.schedule.context import Context, Request
-from fgdsl.compiler.schedule.guards import guard_definitions
+from fgdsl.compiler.schedule.guards import guard_definitions, guard_sizes
 from fgdsl.compiler.schedule.scheduler import schedule
 from fgdsl.compiler.schedule.steps import Schedule
 from fgdsl.compiler.semantics.coverage import check_definitions, trimmed_variables
@@ -52,6 +52,7 @@ def compile_model(names: Names, signature: Signature, request: Request, options:
         graph = build_graph(nodes, unknowns)
         context = Context(replace(model, variables=unknowns.variables), unknowns, request, learned)
         trimmed = trimmed_variables(names, context.model)
+        guard_sizes(context)
         for group in unsettled:
             guard_definitions(context, group, trimmed)
         steps = write(context, graph, trimmed)

@@ -8,7 +8,7 @@ from fgdsl.compiler.codegen import generate
 from fgdsl.compiler.graph.unknowns import Unknowns
 from fgdsl.compiler.schedule.context import Context
 from fgdsl.compiler.schedule.forward import Forward
-from fgdsl.compiler.schedule.guards import guard_definitions
+from fgdsl.compiler.schedule.guards import guard_definitions, guard_sizes
 from fgdsl.compiler.schedule.outputs import Outputs
 from fgdsl.compiler.semantics.coverage import check_definitions, trimmed_variables
 from fgdsl.compiler.semantics.names import Names
@@ -36,6 +36,7 @@ def compile_simulation(
         if relation.target is None:
             message = f"a model with {relation.kind} cannot be drawn forwards"
             raise ModelError(message, relation.source.span, "Draw from it with infer(data).sample(n).")
+    guard_sizes(context)
     for group in unsettled if given is None else ():
         guard_definitions(context, group, trimmed)
     for dim in model.dims:

@@ -23,7 +23,7 @@ _RANGES: dict[str, tuple[Callable[[Any], Mask], str]] = {
     "probability": (lambda x: (x >= 0) & (x <= 1), "a probability, from 0 to 1"),
     "binary": (lambda x: (x == 0) | (x == 1), "0 or 1"),
     "count": (lambda x: (x >= 0) & (x % 1 == 0), "a whole number from 0 up"),
-    "integer": (lambda x: x % 1 == 0, "a whole number"),
+    "integer": (lambda x: (x % 1 == 0) & (abs(x) <= 1e9), "a whole number of at most 10^9"),
 }
 
 

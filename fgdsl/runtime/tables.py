@@ -70,7 +70,7 @@ def states(*ports: Elements | Together, plate: Shape) -> list[Array]:
             bits += port.elements.shape[-1] * math.log2(len(port.elements.states) or 1)
             tail = port.values.shape[1:-1] if isinstance(port, _Summed) else flat + getattr(port, "own", ())
             widest = max(widest, port.elements.shape[-1])
-        shapes.append((-1,) + (1,) * (len(ports) - number) + tail)
+        shapes.append((1,) * (len(ports) - number) + tail)
     if bits > math.log2(MEMORY_LIMIT / (8 * COPIES * max(math.prod(plate), widest))):
         names = ", ".join(dict.fromkeys(_elements(port).variable.name for port in ports))
         raise InferenceError(
@@ -79,7 +79,8 @@ def states(*ports: Elements | Together, plate: Shape) -> list[Array]:
             + ", or round the terms of its sum to whole numbers"
             * any(isinstance(port, _Summed) for port in ports)
         )
-    return [port.states.reshape(shape) for port, shape in zip(ports, shapes, strict=True)]
+    listed = [port.states for port in ports]
+    return [each.reshape(len(each), *shape) for each, shape in zip(listed, shapes, strict=True)]
 
 
 def _elements(port: Elements | Together) -> Elements:

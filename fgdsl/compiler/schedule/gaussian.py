@@ -91,7 +91,8 @@ class GaussianRegion:
     def add_potential(self, node: Potential) -> None:
         printer = self.context.printer(node)
         terms = ", ".join(printer.code(printer.finite(part)) for part in (node.precision, node.weighted_mean))
-        self.add("potential", f"gaussian.potential({over_plate(printer, node.projection)}, {terms})")
+        time = self.context.time(printer)
+        self.add("potential", f"gaussian.potential({over_plate(printer, node.projection)}, {terms}{time})")
 
     def marginal(self, hint: str, projection: str, vector: bool) -> str:
         query = self.add(f"{hint}_query", f"gaussian.query({projection}{', vector=True' * vector})")

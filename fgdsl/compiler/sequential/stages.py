@@ -10,7 +10,7 @@ from fgdsl.compiler.graph.classify import outcome
 from fgdsl.compiler.graph.laws import law_of
 from fgdsl.compiler.graph.nodes import Node, Prediction
 from fgdsl.compiler.graph.unknowns import Unknowns
-from fgdsl.compiler.semantics.expressions import ZERO, Expr, apply, is_truth
+from fgdsl.compiler.semantics.expressions import ZERO, Expr, apply, is_truth, subscript, whole
 from fgdsl.compiler.semantics.model import Relation
 from fgdsl.compiler.sequential.roles import Roles, normal_law, statements
 from fgdsl.compiler.syntax.vocabulary import DISTRIBUTIONS
@@ -108,8 +108,9 @@ def _with_known_subscripts_first(expr: Expr, unknowns: Unknowns) -> Expr:
     if unknowns.is_known(expr):
         return expr
     args = [_with_known_subscripts_first(arg, unknowns) for arg in expr.args]
-    count = next((n for n, p in enumerate(expr.positions) if p.shape or not unknowns.is_known(p)), 0)
-    if expr.variable in unknowns.latent and count and not all(map(unknowns.is_known, expr.positions)):
-        within = Expr("subscript", *args[: count + 1], shape=expr.base.shape[count:], span=expr.span)
-        return Expr("choose", within, *args[count + 1 :], shape=expr.shape, span=expr.span)
+    if expr.variable in unknowns.latent and not all(map(unknowns.is_known, expr.positions)):
+        pairs = zip(args[1:], expr.base.shape, strict=False)
+        within = subscript(expr.base, *(p if unknowns.is_known(p) else whole(dim) for p, dim in pairs), span=expr.span)
+        choice = [each for p in args[1:] for each in (map(whole, p.shape) if unknowns.is_known(p) else [p])]
+        return Expr("choose", within, *choice, shape=expr.shape, span=expr.span)
     return expr.with_args(*args)

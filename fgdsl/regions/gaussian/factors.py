@@ -96,9 +96,14 @@ class Potential:
     projection: Linear
     precision: Floats  # of any sign; like `weighted_mean`, of the projection's shape
     weighted_mean: Floats
+    time: Integers | None
 
 
-def potential(projection: Linear, precision: Array | float, weighted_mean: Array | float) -> Potential:
+def potential(
+    projection: Linear, precision: Array | float, weighted_mean: Array | float, time: Integers | None = None
+) -> Potential:
     projection = projection.broadcast(np.broadcast_shapes(np.shape(precision), np.shape(weighted_mean)))
-    parts = (np.broadcast_to(np.asarray(part, dtype=float), projection.shape) for part in (precision, weighted_mean))
-    return Potential(projection, *parts)
+    precision, weighted_mean = (
+        np.broadcast_to(np.asarray(part, dtype=float), projection.shape) for part in (precision, weighted_mean)
+    )
+    return Potential(projection, precision, weighted_mean, time)

@@ -115,10 +115,10 @@ class Plan:
             var = np.divide(1, precision, out=np.ones(peaked.shape), where=peaked)
             peak = np.where(peaked, weighted_mean * var, np.nan)
             self.log_constant += float(np.sum(np.log(2 * math.pi * var) + weighted_mean * peak, where=peaked)) / 2
-            yield observe(peak, potential.projection, normal.variance(var), "factor")
+            yield observe(peak, potential.projection, normal.variance(var), "factor", potential.time)
         rest = Site(*(np.where(peaked, 0.0, part).ravel() for part in (precision, weighted_mean)))
         if rest.precision.any() or rest.weighted_mean.any():
-            self.fixed_sites[port(potential.projection, "factor")] = rest
+            self.fixed_sites[port(potential.projection, "factor", potential.time)] = rest
 
 
 class Solution:
