@@ -12,6 +12,7 @@ from numpy.random import Generator
 from scipy import special
 
 from fgdsl.arrays import Array, Floats, Shape
+from fgdsl.errors import InferenceError
 from fgdsl.rules import interval, normal, piecewise, plates, quadrature
 from fgdsl.rules.distributions import Law, Probit
 from fgdsl.rules.messages import Marginal, Moments
@@ -90,6 +91,7 @@ class _Integrated(Law):
     cuts: Floats | None
     law: Callable[..., Law]
     parameters: tuple[Any, ...]
+    name: str
 
     def log_density(self, value: Any) -> Floats:
         def log_factor(*arguments: Any) -> Floats:
@@ -101,7 +103,10 @@ class _Integrated(Law):
         def conditional(*arguments: Any) -> tuple[Any, Any]:
             return self.law(*arguments).moments()
 
-        return quadrature.moments(self.belief, conditional, *self.parameters, cuts=self.cuts)
+        try:
+            return quadrature.moments(self.belief, conditional, *self.parameters, cuts=self.cuts)
+        except InferenceError as error:
+            raise InferenceError(f"{self.name} has no mean (leave it out with query=), since {error}") from None
 
     def draw(self, rng: Generator, shape: Shape) -> Array:
         return self.law(rng.normal(self.belief.mean, np.sqrt(self.belief.var)), *self.parameters).draw(rng, shape)
@@ -147,14 +152,17 @@ def _rows(belief: Marginal, plate: Shape) -> Moments:
     return Moments(plates.rows(belief.mean, plate), plates.rows(belief.var, plate))
 
 
-def smooth(belief: Marginal, plate: Shape, cuts: Floats | None, law: Callable[..., Law], *parameters: Any) -> Law:
+def smooth(
+    belief: Marginal, plate: Shape, cuts: Floats | None, law: Callable[..., Law], *parameters: Any, name: str
+) -> Law:
     """`law(u, *parameters)` averaged over the belief in u, by quadrature."""
-    return _OnPlate(_Integrated(_rows(belief, plate), cuts, law, parameters), plate)
+    return _OnPlate(_Integrated(_rows(belief, plate), cuts, law, parameters, name), plate)
 
 
 def stepped(belief: Marginal, plate: Shape, cuts: Floats, law: Callable[..., Law], *parameters: Any) -> Law:
     """The same for a law that is constant between cuts, in closed form."""
-    weights = np.exp(interval.forward(_rows(belief, plate), cuts))
+    mean, var = _rows(belief, plate)
+    weights = np.exp(interval.forward(Moments(mean, np.minimum(var, 1e200)), cuts))  # a filter may know nothing yet
     return _OnPlate(Mixture(weights, law(piecewise.points(cuts), *parameters), 1), plate)
 
 

@@ -73,13 +73,21 @@ class Outputs:
         self.steps.define(fields[1], total, after=tuple(context.loops))
         fields += [f"runs=[{', '.join(context.runs)}]", f"plans=[{', '.join(context.plans)}]"]
         fields += [f"notes=[{', '.join(map(quoted, context.notes))}]"] * bool(context.notes)
-        bare = any(v.declared and v.name not in self.definitions for v in context.model.variables.values())
+        bare = any(map(self._is_bare, context.model.variables.values()))
         fields += ["normalised=False"] * (bare or any(r.kind == "factor" for r in context.unknowns.relations))
         if self.maximise:
             fields.append(f"max_marginals={mapping({n: c for n, c in self.max_marginals.items() if n in answers})}")
             fields.append(f"axes={mapping({name: self.axes(context.model.variables[name]) for name in answers})}")
         arguments = "".join(f"\n    {field},".replace("\n\t", "\n    ") for field in fields)
         return fields[1], f"results.{'Mode' if self.maximise else 'Posterior'}({arguments}\n)"
+
+    def _is_bare(self, variable: Variable) -> bool:
+        """Whether `in` alone weighs some of its elements: it has no definition, or one that skips an end."""
+        if not variable.declared or variable.name not in self.definitions:
+            return variable.declared
+        if all(index.is_whole for index in self.definitions[variable.name].plate):
+            return False
+        return sum(relation.name == variable.name for relation in self.context.model.relations) == 1
 
     def _belief(self, name: str) -> str:
         context, variable, pieces = self.context, self.context.model.variables[name], self.pieces[name]

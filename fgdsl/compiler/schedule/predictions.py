@@ -136,5 +136,7 @@ def _over_projections(printer: Printer, drawn: Printer, node: Prediction, reals:
     function = function_of_u(drawn, node.law, shape, name)
     if several:
         return f"averages.sampled({marginal}, {tupled(shape)}, {function.arguments()})"
-    kind = "smooth" if degree_between_cuts(node.law) else "stepped"
-    return f"averages.{kind}({marginal}, {tupled(shape)}, {function.cuts}, {function.arguments()})"
+    arguments = f"{marginal}, {tupled(shape)}, {function.cuts}, {function.arguments()}"
+    if degree_between_cuts(node.law):
+        return f"averages.smooth({arguments}, name={quoted(name)})"
+    return f"averages.stepped({arguments})"

@@ -96,6 +96,7 @@ class Printer:
 
     def finite(self, expr: Expr) -> Expr:
         """An affine expression in which known parts that could be infinite or undefined are checked."""
+        expr = self._with_idle_branches_at_one(expr)
         parts = expr.parts(self.context.unknowns.is_known)
         risky = [part for part in parts if part.op != "check" and part.contains(lambda inner: inner.op in _RISKY)]
         checked = {
@@ -106,6 +107,22 @@ class Printer:
             top, bottom = division.args
             checked[division] = self.finite(apply("*", top, apply("/", ONE, bottom, span=division.span)))
         return expr.replace(checked)
+
+    def _with_idle_branches_at_one(self, expr: Expr, taken: Expr | None = None) -> Expr:
+        """An affine `ifelse` adds both branches, so what could be infinite is 1 where its branch is not `taken`."""
+        is_known, args = self.context.unknowns.is_known, expr.args
+        if expr.op in ("subscript", "over", "tangent") or (is_known(expr) and taken is None):
+            return expr
+        if taken is not None and is_known(expr) and expr.op in _RISKY:
+            return apply("ifelse", taken, expr, ONE, span=expr.span)
+        if expr.op == "ifelse" and not is_known(expr) and is_known(args[0]) and not args[0].shape:
+            cases = [apply(test, args[0], ZERO) for test in ("!=", "==")]
+            cases = cases if taken is None else [apply("and", taken, case) for case in cases]
+            return expr.with_args(args[0], *map(self._with_idle_branches_at_one, args[1:], cases))
+        if taken is not None and expr.op == "/" and is_known(args[1]) and args[1].op != "number":
+            args = args[0], apply("ifelse", taken, args[1], ONE, span=args[1].span)
+        is_affine = not is_known(expr) or expr.op in ("+", "-", "*", "neg")
+        return expr.with_args(*(self._with_idle_branches_at_one(arg, taken) for arg in args)) if is_affine else expr
 
     def index(self, index: Index) -> str:
         """An index's values, along its own axis of the plate."""

@@ -150,11 +150,20 @@ class Checker:
             dim.root.at_least = max(dim.root.at_least, position.value + 1)
             return position
         if position.variable and (states := self.variables[position.variable].states):
+            if None not in (dim.literal, states.literal) and dim.literal != states.literal:
+                message = (
+                    f"{name} has {states.literal} states, but the axis that it subscripts has length {dim.literal}"
+                )
+                raise ModelError(
+                    message, node.span, f"To choose among the first, slice it: v[0:{states.literal}][{name}]."
+                )
             dim.merge(states, node.span)
             return position
         if position.variable and not self.names.is_abbreviation(name) and not self.variables[name].observed:
             raise ModelError(f"{name} is not discrete, so it cannot be a subscript", node.span)
-        return Expr("position", position, value=(dim, node.span.excerpt), shape=position.shape, span=node.span)
+        is_random = any(not self.variables[each].observed for each in position.variables)
+        text = f"(the values of {node.span.excerpt})" if is_random else f"({node.span.excerpt})"
+        return Expr("position", position, value=(dim, text), shape=position.shape, span=node.span)
 
     def _shifted(self, node: Node, dim: Dim, reach: Expr) -> Expr | None:
         """`t`, `t - 1` or `t + lag`, if the node is one. The statement holds where it + `reach` is in range."""

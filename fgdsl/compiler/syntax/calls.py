@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -16,7 +17,18 @@ class Argument(NamedTuple):
     span: Span
 
 
+_DEVIATION = re.compile(r"(sigma|sd|σ)(_(?!sq|2)\w+)?")
+_RESPELLINGS = {
+    "max": "Write ifelse(a > b, a, b).",
+    "min": "Write ifelse(a < b, a, b).",
+    "Exponential": "Write Gamma(shape=1, rate=...).",
+    "Uniform": "Write Beta(1, 1) for the numbers from 0 to 1, or v in 0:K for whole numbers.",
+}
+
+
 def _suggestion(word: str, choices: Iterable[str]) -> str:
+    if word in _RESPELLINGS:
+        return _RESPELLINGS[word]
     match = closest(word, choices)
     return f"Did you mean {match}?" if match else f"Choose from {', '.join(sorted(choices))}."
 
@@ -70,7 +82,7 @@ def distribution_arguments(name: str, arguments: Sequence[Argument], span: Span)
 
 
 def _refuse_deviation(argument: Argument) -> None:
-    if isinstance(argument.value, Name | Subscript) and split(argument.value)[0] in ("sigma", "sd", "σ"):
+    if isinstance(argument.value, Name | Subscript) and _DEVIATION.fullmatch(split(argument.value)[0]):
         text = argument.span.excerpt
         raise ModelError(
             f"the second argument of Normal is a variance, but {text} sounds like a standard deviation",

@@ -119,6 +119,10 @@ class _Builder(Transformer_NonRecursive[Token, tuple[Statement, ...]]):
     def _likely_cause(self, line_start: int, position: int) -> str:
         if word := re.match(r"\s*(factor|constrain|index)\s*[\[~=]", self.source[line_start : position + 1]):
             return f"{word[1]} starts a statement; give the variable another name."
+        if re.match(r"\s*(for|while|if)\b", self.source[line_start:]):
+            return _HABITS["{"]
+        if re.fullmatch(r"\s*\w+\s*\(", self.source[line_start : position + 1]):
+            return "Only a variable can stand on the left. To model a function of the data, pass its values as data."
         earlier = re.sub(r"#.*", "", self.source[:line_start])
         if sum(earlier.count(left) - earlier.count(right) for left, right in _CLOSING.items()) > 0:
             return "A bracket from an earlier line is still open."
