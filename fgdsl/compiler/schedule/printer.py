@@ -161,7 +161,7 @@ class Printer:
             index, amount = position.args if position.op == "shift" else (position, ZERO)
             if not self.varies(position) and not position.shape:
                 key.append(self.code(position))
-            elif index.op == "index" and index not in self.bound and not closed:
+            elif index.op == "index" and self.bound.keys().isdisjoint((index, position)) and not closed:
                 axis = names.index(index.value)
                 window = _window(self.plate[axis], amount)
                 if window is None or (last is not None and axis <= last):
