@@ -1,0 +1,46 @@
+"""Whatever is reported exact for a random model agrees with the oracle, in every spelling.
+
+For a longer search, set FGDSL_SEEDS to a range such as 0:5000.
+"""
+
+import os
+
+import numpy as np
+import pytest
+from random_models.comparison import tally
+
+import fgdsl
+
+SEEDS = range(*map(int, os.environ.get("FGDSL_SEEDS", "100:150").split(":")))
+
+
+def test_exact_answers_agree_with_the_oracle():
+    counts = tally(SEEDS)
+    print(dict(counts))
+    assert counts["exact"] > 2 * len(SEEDS) * 0.8 and counts["refused"] < 0.03 * counts.total()
+
+
+@pytest.mark.parametrize("task", ["infer", "most_probable"])
+def test_a_normal_may_share_its_gate_with_a_tie(task):
+    model = fgdsl.parse("z ~ Bernoulli(0.5); x ~ Normal(20 * z, var=1); y ~ Normal(ifelse(z, x, 2), var=1)")
+    result = getattr(model, task)({"y": 22.0})
+    assert (result["x"].mean if task == "infer" else result["x"]) == pytest.approx(21)
+
+
+def test_a_branch_that_is_not_taken_may_be_infinite():
+    model = fgdsl.parse("b ~ Normal(0, var=1); y[i] ~ Normal(ifelse(x[i] > 0, b * log(x[i]) + b / x[i], 0), var=1)")
+    slope = np.log(2) + 1 / 2
+    assert model.infer({"x": [0, 2], "y": [1, 1]})["b"].mean == pytest.approx(slope / (1 + slope**2))
+    with pytest.raises(fgdsl.DataError, match="finite"):
+        fgdsl.parse("b ~ Normal(0, 1); y[i] ~ Normal(ifelse(x[i] >= 0, b / x[i], 0), 1)").infer({"x": [0], "y": [1]})
+
+
+def test_a_filter_that_knows_nothing_yet_gives_even_odds():
+    model = fgdsl.parse("x[0] in Real; x[t] ~ Normal(x[t-1], 1); y[t] ~ Normal(x[t], 1); above[t] = x[t] > 0")
+    post = model.filter({"y": [None, 1, 2]})
+    assert post["above"].probs[0] == pytest.approx([0.5, 0.5]) and not post.normalised
+
+
+def test_whole_numbers_may_have_a_decimal_point():
+    post = fgdsl.parse("index i < 2.0; x[i] ~ Normal(i, var=1); y ~ Normal(x[1.0], var=1)").infer({"y": 3})
+    assert post["x"].mean == pytest.approx([0, 2])
