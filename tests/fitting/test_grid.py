@@ -86,3 +86,27 @@ def test_learning_over_a_grid():
 def test_a_grid_refuses_arrays():
     with pytest.raises(fgdsl.ModelError, match="cannot take theta"):
         fgdsl.load("models/eight_schools.fg").infer({"y": Y, "se": SE}, messages={"theta": fgdsl.Grid()})
+
+
+@pytest.mark.parametrize("order", ["VK", "KV"])
+def test_the_grid_takes_the_scalar_that_leaves_the_rest_exact(order):
+    x = np.linspace(0, 3, 30)
+    y = 2 * x / (0.5 + x) + 0.1 * np.random.default_rng(0).normal(size=30)
+    priors = "".join(f"{name} ~ Normal(1, 100); " for name in order)
+    post = fgdsl.parse(priors + "y[i] ~ Normal(V * x[i] / (K + x[i]), sd=0.1)").infer({"x": x, "y": y})
+    V, K = np.meshgrid(np.arange(1.5, 2.6, 0.01), np.arange(0.1, 1.2, 0.01))
+    logs = stats.norm.logpdf(y, V[..., None] * x / (K[..., None] + x), 0.1).sum(axis=-1)
+    check(post, logs + stats.norm.logpdf([V, K], 1, 10).sum(axis=0), 1e-4, V=V, K=K)
+
+
+def test_a_curve_that_no_grid_makes_linear_takes_its_tangent():
+    x = np.linspace(0, 3, 30)
+    y = 3 / (1 + np.exp(-2 * (x - 1.5))) + 0.1 * np.random.default_rng(0).normal(size=30)
+    priors = "A ~ Normal(1, 9); k ~ Normal(1, 1); c ~ Normal(1, 1); d ~ Normal(1, 1); "
+    post = fgdsl.parse(priors + "y[i] ~ Normal(A / (d + exp(-k * (x[i] - c))), sd=0.1)").infer({"x": x, "y": y})
+
+    def residuals(v):
+        return np.r_[(y - v[0] / (v[3] + np.exp(-v[1] * (x - v[2])))) / 0.1, (v - 1) / [3, 1, 1, 1]]
+
+    assert post.converged and "tangent" in post.approximations[0]
+    assert [post[name].mean for name in "Akcd"] == pytest.approx(optimize.least_squares(residuals, np.ones(4)).x, 1e-3)

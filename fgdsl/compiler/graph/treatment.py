@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import combinations
 
+from fgdsl.compiler.graph.bends import bends
 from fgdsl.compiler.graph.classify import classify
 from fgdsl.compiler.graph.nodes import Node, Site, Table, Tie
 from fgdsl.compiler.graph.projections import products
@@ -57,7 +58,7 @@ def _cuts(treated: Treated) -> set[object]:
     """The statements and scalars that are approximated."""
     unknowns, nodes = treated
     curved = (node for node in nodes if any(expr.contains(lambda part: part.op == "tangent") for expr in node.linear))
-    cut = (node for node in nodes if isinstance(node, Site | Tie) or (isinstance(node, Table) and node.is_cut))
+    cut = (node for node in nodes if isinstance(node, Site) or _is_variational(node))
     return {*unknowns.gridded, *(node.source for node in (*curved, *cut) if not _only_predicts(node, nodes, unknowns))}
 
 
@@ -76,7 +77,10 @@ def _only_predicts(site: Node, nodes: list[Node], unknowns: Unknowns) -> bool:
 
 
 def _treat(model: TypedModel, query: Collection[str], request: Request) -> Treated:
-    """Tangents are the last resort. In a search for the mode, what would go on a grid becomes a point."""
+    """Tangents come last, but before EP on a curve at each node of a grid.
+
+    In a search for the mode, what would go on a grid becomes a point.
+    """
     maximise, gridded, points = request.task == "most_probable", list(request.having(Grid)), list(request.having(Point))
     _check_request(model, gridded, points)
     if maximise:
@@ -105,7 +109,8 @@ def _treat(model: TypedModel, query: Collection[str], request: Request) -> Treat
         for names in combinations(candidates, size)
     ]
     refusals = []
-    for tangents in (False, True):
+
+    def first(tangents: bool, allows_bends: bool) -> Treated | None:
         second_best = None
         for names in choices:
             try:
@@ -113,16 +118,30 @@ def _treat(model: TypedModel, query: Collection[str], request: Request) -> Treat
             except ModelError as error:
                 refusals.append(error)
                 continue
+            if not allows_bends and any(bends(*treated)):
+                continue
             if second_best is None and (
                 maximise or request.online or set(_overconfident(*treated)).isdisjoint(candidates)
             ):
                 return treated
-            if not any(isinstance(node, Tie) or (isinstance(node, Table) and node.is_cut) for node in treated[1]):
+            if not any(map(_is_variational, treated[1])):
                 return treated
             second_best = second_best or treated
-        if second_best:
-            return second_best
-    raise refusals[0]
+        return second_best
+
+    chosen = first(False, True) or first(True, True)
+    if chosen is None:
+        raise refusals[0]
+    bent = list(bends(*chosen))
+    if any(is_reshaped for _, is_reshaped in bent):
+        return first(False, False) or first(True, False) or chosen
+    if any(node.plate for node, _ in bent) and not request.online:
+        return first(False, False) or chosen
+    return chosen
+
+
+def _is_variational(node: Node) -> bool:
+    return isinstance(node, Tie) or (isinstance(node, Table) and node.is_cut)
 
 
 def _check_request(model: TypedModel, gridded: list[str], points: list[str]) -> None:

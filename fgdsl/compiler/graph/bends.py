@@ -1,0 +1,42 @@
+"""Finds the factors that observe a curve, where EP may settle on a wrong mode or on none."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from fgdsl.compiler.graph.nodes import Node, Site, Tie
+from fgdsl.compiler.graph.projections import degree_between_cuts, depends_on_u
+from fgdsl.compiler.graph.unknowns import Unknowns
+from fgdsl.compiler.semantics.expressions import Expr, is_truth
+
+
+def bends(unknowns: Unknowns, nodes: list[Node]) -> Iterator[tuple[Node, bool]]:
+    """Those whose location turns back, or is a curve that a scalar on the grid reshapes; and whether it is that."""
+    fixed = {name for name in (*unknowns.gridded, *unknowns.points) if not unknowns.variables[name].dims}
+    for node in nodes:
+        if not isinstance(node, Site | Tie) or node.body is None:
+            continue
+        for density in node.body.parts(lambda part: part.op == "density"):
+            law = density.args[0]
+            location = law.args[law.value in ("StudentT", "Binomial")]
+            is_curve = law.value in ("Normal", "StudentT", "Laplace") and degree_between_cuts(location) > 1
+            is_reshaped = bool(fixed & (location.variables | node.linear[0].variables))
+            if turns_back(location) or (is_curve and is_reshaped):
+                yield node, is_reshaped
+
+
+def turns_back(expr: Expr) -> bool:
+    """Whether a function of U has an even power, a fold, a wave, a pole, or a product of two functions of U."""
+    if not depends_on_u(expr) or is_truth(expr):
+        return False
+    varying = [depends_on_u(arg) and not is_truth(arg) for arg in expr.args]
+    match expr.op:
+        case "abs" | "sin" | "cos":
+            return True
+        case "*" if all(varying):
+            return True
+        case "^" if expr.args[1].op == "number" and expr.args[1].value % 2 == 0:
+            return True
+        case "/" if varying[1] and degree_between_cuts(expr.args[1]) == 1:
+            return True
+    return any(map(turns_back, expr.args))
