@@ -154,9 +154,11 @@ class _Fit:
         return history[-1] - history[-4] > 0.3 * (history[-4] - history[-7])
 
     def _settled(self, state: State) -> Sweep | None:
+        """None where the evidence is undefined, or is that of a loop which did not converge, and so arbitrary."""
         with suppress(Error, np.linalg.LinAlgError):
             sweep = self.problem.attempt(state)
-            return sweep and ascent.settled(sweep)
+            sweep = sweep and ascent.settled(sweep)
+            return None if self.problem.forget_unconverged() else sweep
         return None
 
     def _evaluate(self, state: State) -> Trial | None:

@@ -146,7 +146,11 @@ class Integral:
             steps = np.sinh(_SCAN / 1.5) / 4 if axis.values == "real" else _SCAN
             line = [(self._at(best.free + s * unit) if s else best)._replace(sweep=None) for s in steps]
             logs = np.array([-np.inf, *(node.log_weight for node in line), -np.inf])
-            highs = [line[n] for n in np.flatnonzero((logs[1:-1] > logs[:-2]) & (logs[1:-1] >= logs[2:]))]
+            is_high = (logs[1:-1] > logs[:-2]) & (logs[1:-1] >= logs[2:])
+            is_inside = np.isfinite(logs[:-2] + logs[2:]) | (
+                logs[1:-1] > logs.max() - DEPTH
+            )  # not just the rim of a hole
+            highs = list(compress(line, is_high & is_inside))
             found = [node for node in found if node is not best] + highs
             best = max(highs, key=lambda node: node.log_weight, default=best)
             found = [best, *(node for node in found if node is not best)] if highs else found

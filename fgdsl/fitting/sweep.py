@@ -65,6 +65,13 @@ class Problem:
         except (Error, np.linalg.LinAlgError):
             return None
 
+    def forget_unconverged(self) -> bool:
+        """Whether a loop of the last sweep failed to converge. The next one then starts it afresh."""
+        failed = [memory for memory in self.memory.values() if not memory.get("converged", True)]
+        for memory in failed:
+            memory.clear()
+        return bool(failed)
+
 
 class Sweep:
     """A learned input's value may be traced, to the numbers that an optimiser varies."""

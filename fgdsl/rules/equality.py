@@ -35,6 +35,15 @@ def product(states: int, shape: Shape, *messages: Floats) -> Floats:
     return np.broadcast_to(sum(messages[1:], messages[0]) if messages else 0.0, (states, *shape))
 
 
+def unless_idle(prior: Floats, *messages: Floats) -> tuple[Floats, Floats]:
+    """Which elements hear more than their `prior`, and the prior normalised at the others.
+
+    Those then add nothing to the evidence, and must not count as data for the prior's parameters.
+    """
+    heard = np.any(sum(messages[1:], messages[0]), axis=0)
+    return heard, np.where(heard, prior, prior - np.logaddexp.reduce(prior, axis=0))
+
+
 def normalise(message: Floats, name: str, sources: str) -> tuple[Floats, float]:
     """Probabilities with the states last, and the log of the total weight."""
     logs = message.reshape(len(message), math.prod(message.shape[1:]))

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import cached_property
+from typing import Any
 
-from fgdsl.arrays import Floats
 from fgdsl.regions.gaussian.belief import Improper
 from fgdsl.regions.gaussian.factors import Port
 from fgdsl.regions.gaussian.plan import Plan, Solution
@@ -26,9 +26,7 @@ class Loop:
 
     belief: Solution
 
-    def __init__(
-        self, plan: Plan, options: Options, blocks: bool = True, memory: dict[str, Floats] | None = None
-    ) -> None:
+    def __init__(self, plan: Plan, options: Options, blocks: bool = True, memory: dict[str, Any] | None = None) -> None:
         self._plan, self._ledger, self._blocks = plan, Ledger(plan.ports, options), blocks
         self._memory = {} if memory is None else memory
 
@@ -44,6 +42,7 @@ class Loop:
                 if belief is None:
                     belief = yield from ep_parallel.Sweeper(plan, ledger, self._blocks).sweep()
                 self.belief, self._memory["sites"] = Solution(plan, belief), ledger.sites
+                self._memory["converged"] = ledger.converged
         except Improper:
             raise plan.improper() from None
 

@@ -62,6 +62,7 @@ class Result(Mapping[str, T], Generic[T]):
         self.params: dict[str, Any] = {}  # the learned inputs
         self.history: list[float] = []  # the objective of a fit, at the start and after each iteration
         self.remarks: list[str] = []  # what a fit left collapsed or unused
+        self.effective_sample_size: Array | None = None  # of a particle filter, at each step
 
     @property
     def exact(self) -> bool:

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from fgdsl.arrays import Array, Floats
-from fgdsl.errors import InferenceError
 from fgdsl.rules.predict import Estimate
 from fgdsl.runtime.forward import Drawn, Draws
 from fgdsl.runtime.options import Options
@@ -44,8 +43,6 @@ def _of_region(plan: Any, run: Any, count: int, rng: np.random.Generator) -> dic
     from fgdsl.regions.gaussian.draws import Sampler
 
     if not isinstance(plan, gaussian.Plan):
-        if not hasattr(run, "sample"):
-            raise InferenceError("a chain that ran step by step keeps no joint draws")
         return run.sample(count, rng)
     if not plan.exact:
         return {}

@@ -237,3 +237,14 @@ def test_old_sweeps_are_freed_without_the_collector(name, monkeypatch):
     finally:
         gc.enable()
     assert len(most) > 25 and max(most) < 8
+
+
+def test_missing_rows_of_a_mixture_are_no_data_for_its_weights():
+    model = fgdsl.parse("""
+        index k < 2
+        w ~ Dirichlet(ones(2)); mu[k] ~ Normal(centre[k], 4); c[i] ~ Categorical(w); y[i] ~ Normal(mu[c[i]], 1)
+    """)
+    y = [0, 0.1, -0.3, 0.5, 6, 5.5]
+    plain, padded = (model.infer({"y": y + [None] * gaps, "centre": [0, 5]}) for gaps in (0, 20))
+    assert padded.log_evidence == pytest.approx(plain.log_evidence)
+    assert padded["w"].sd == pytest.approx(plain["w"].sd, rel=1e-4)

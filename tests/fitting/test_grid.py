@@ -110,3 +110,17 @@ def test_a_curve_that_no_grid_makes_linear_takes_its_tangent():
 
     assert post.converged and "tangent" in post.approximations[0]
     assert [post[name].mean for name in "Akcd"] == pytest.approx(optimize.least_squares(residuals, np.ones(4)).x, 1e-3)
+
+
+def test_nodes_whose_loop_diverges_do_not_attract_the_grid():
+    x, y = np.array([1.0, 2, 4, 5]), np.array([1.2, 1.9, 4.4, 4.6])
+    model = fgdsl.parse("""
+        a ~ Normal(0, sd=10); b ~ Normal(0, sd=10); s ~ Gamma(shape=2, rate=2)
+        y[i] ~ StudentT(df=4, loc=a + b * x[i], scale=s)
+    """)
+    post = model.infer({"x": x, "y": y})
+    a, b, s = np.meshgrid(np.linspace(-6, 6, 120), np.linspace(-1, 3, 120), np.linspace(0.04, 4, 60), sparse=True)
+    logs = stats.gamma.logpdf(s, 2, scale=0.5) - (a**2 + b**2) / 200
+    weights = special.softmax(logs + sum(stats.t.logpdf(v, 4, a + b * u, s) for u, v in zip(x, y, strict=True)))
+    assert post.converged
+    assert [post["b"].mean, post["s"].mean] == pytest.approx([np.sum(weights * b), np.sum(weights * s)], abs=0.03)

@@ -135,9 +135,10 @@ class Context:
         chained = [axis for axis, dim in enumerate(self.model.variables[name].dims) if dim.root.chain]
         return f", time_axis={chained[0]}" if chained else ""
 
-    def time(self, printer: Printer, rank: int = 0) -> str:
+    def time(self, node: Node, rank: int = 0) -> str:
         """The argument that tells a filter when a factor holds."""
-        chained = [index for index in printer.plate if index.dim.root.chain]
+        chained = [index for index in node.plate if index.dim.root.chain]
         if self.request.task != "filter" or not chained:
             return ""
-        return f", time={printer.aligned(chained[0].expr, rank)}"
+        own = (r.time for r in self.unknowns.relations if r.source is node.source and chained[0] in r.plate)
+        return f", time={Printer(self, node.plate).aligned(next(own, None) or chained[0].expr, rank)}"

@@ -38,6 +38,8 @@ class Leaf:
         self.product, self.probabilities = (self.steps.reserve(f"{name}_{part}") for part in ("back", "probs"))
         self.ties: list[Tie] = []
         self.forward: str | None = None  # the message from its site, once the loop has ended
+        self.prior = self.counts = ""  # the messages from and to its own statement, if that reads parameters
+        self.has_gaps = False  # some elements may hear from no other statement
 
     def states(self, printer: Printer, ports: Sequence[Expr], varying: bool = True) -> Printer:
         code = f"np.arange({self.context.state_count(self.name)})" + f"[:{', None' * printer.rank}]" * bool(
@@ -55,6 +57,11 @@ class Leaf:
             code = f"equality.collect({code}, {tupled(printer.shape)}, {self.context.shape(self.name)}, {key})"
         self.messages.append(self.steps.new(f"{self.name}_from_{node.name}", code))
         self.labels.append(node.label)
+        if node.name == self.name and node.parameters and node.source.kind != "=" and is_whole(node, port):
+            self.prior, self.counts = self.messages[-1], self.steps.reserve(f"{self.name}_counts")
+            return lambda: self.counts
+        variables = self.context.model.variables
+        self.has_gaps |= not is_whole(node, port) or (node.name in variables and variables[node.name].gaps)
         return lambda: (
             f"np.moveaxis({self.probabilities}, -1, 0)" if is_whole(node, port) else self.joint(printer, node.ports)
         )
@@ -72,7 +79,15 @@ class Leaf:
     def close(self) -> None:
         context, steps = self.context, self.steps
         steps.heading = f"Where the messages to {self.name} meet"
-        arguments = [context.state_count(self.name), context.shape(self.name), *self.messages]
+        messages, counts = self.messages, f"np.moveaxis({self.probabilities}, -1, 0)"
+        if self.prior and self.has_gaps and not self.forward and context.method == "messages":
+            others = [message for message in messages if message != self.prior]
+            code = f"equality.unless_idle({', '.join([self.prior, *others])})"
+            heard, prior = steps.add_many([f"{self.name}_heard", f"{self.name}_prior"], code)
+            messages, counts = [prior, *others], f"{counts} * {heard}"
+        if self.prior:
+            steps.define(self.counts, counts)
+        arguments = [context.state_count(self.name), context.shape(self.name), *messages]
         steps.define(self.product, f"equality.product({', '.join(arguments)})")
         steps.heading = "Results"
         total = f"{self.product} + {self.forward}" if self.forward else self.product
@@ -145,7 +160,7 @@ class DiscreteRegion:
         self.ties += [node] if isinstance(node, Tie) else []
         ports, keywords = (
             self._ports(printer, node.ports),
-            f"label={quoted(self._label(node))}{self.context.time(printer)}",
+            f"label={quoted(self._label(node))}{self.context.time(node)}",
         )
         keys, shared = self._keys(node) if isinstance(node, Table) else ([], False)
         if keys and shared:  # few distinct tables serve the whole plate
@@ -183,7 +198,7 @@ class DiscreteRegion:
 
     def cavity(self, node: Site, printer: Printer, forward: str) -> str:
         """The message to a site, which sends `forward`."""
-        keywords = f"label={quoted(node.label)}{self.context.time(printer)}"
+        keywords = f"label={quoted(node.label)}{self.context.time(node)}"
         site = self._add(
             f"{node.name}_site", f"tables.site({tupled(printer.shape)}, {self._ports(printer, node.ports)}, {keywords})"
         )

@@ -65,7 +65,7 @@ class GaussianRegion:
             code = f"gaussian.define({printer.code(node.value)}, {mean}, {noise})"
             self.add(f"{node.name}_given", f"options.past.unless_carried({code})" if node.spares_carried else code)
         else:
-            value, time = printer.aligned(printer.finite(node.value), rank), self.context.time(printer, rank)
+            value, time = printer.aligned(printer.finite(node.value), rank), self.context.time(node, rank)
             if node.mean.contains(lambda part: part.op == "tangent"):
                 value = f"{self.context.curves.turn}.seen({value})"
             self.add(f"{node.name}_seen", f"gaussian.observe({value}, {mean}, {noise}, {quoted(node.label)}{time})")
@@ -91,7 +91,7 @@ class GaussianRegion:
     def add_potential(self, node: Potential) -> None:
         printer = self.context.printer(node)
         terms = ", ".join(printer.code(printer.finite(part)) for part in (node.precision, node.weighted_mean))
-        time = self.context.time(printer)
+        time = self.context.time(node)
         self.add("potential", f"gaussian.potential({over_plate(printer, node.projection)}, {terms}{time})")
 
     def marginal(self, hint: str, projection: str, vector: bool) -> str:

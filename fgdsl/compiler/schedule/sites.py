@@ -28,7 +28,7 @@ class SiteSteps:
         self.name = name = node.blur.source.name if node.blur else node.name
         self.projection = self.steps.add(f"{name}_input", over_plate(printer, node.projection))
         self.port = region.add(
-            f"{name}_port", f"gaussian.port({self.projection}, {quoted(node.label)}{context.time(printer)})"
+            f"{name}_port", f"gaussian.port({self.projection}, {quoted(node.label)}{context.time(node)})"
         )
         self.exact: str | None = None  # where a censored value pins the projection down
         self.noise = None if node.blur is None else self._noise()
@@ -83,7 +83,7 @@ class SiteSteps:
             )
             noise = printer.aligned(node.blur.variance, 0) if node.blur else "0"
             value = f"{self.exact}.reshape({tupled(self.shape)})"
-            time = self.context.time(printer)
+            time = self.context.time(node)
             self.region.add(
                 f"{node.name}_seen",
                 f"gaussian.observe({value}, {self.projection}, normal.variance({noise}), {quoted(node.label)}{time})",

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial, reduce
 
-from fgdsl.compiler.semantics.expressions import Dim, Expr, Plate, apply, number, subscript
+from fgdsl.compiler.semantics.expressions import ZERO, Dim, Expr, Plate, apply, number, shift, subscript
 from fgdsl.compiler.syntax.tree import Numbers, Statement
 from fgdsl.errors import Span
 
@@ -72,6 +73,18 @@ class Relation:
     def reads(self) -> frozenset[str]:
         positions = self.target.positions if self.target else ()
         return self.value.variables.union(*(position.variables for position in positions))
+
+    @property
+    def time(self) -> Expr | None:
+        """When it holds along its plate's chain: at its target's place, or else at the last place that it reads."""
+        index = next((index.expr for index in self.plate if index.dim.root.chain), None)
+        amounts = {
+            ZERO if position == index else position.args[1]: None
+            for part in (self.target or self.value).parts(lambda part: part.op in ("subscript", "over"))
+            for position in part.positions
+            if position == index or (position.op == "shift" and position.args[0] == index)
+        }
+        return shift(index, reduce(partial(apply, "max"), amounts)) if index and amounts else index
 
 
 @dataclass(frozen=True)
