@@ -21,7 +21,7 @@ class Row(NamedTuple):
     def __str__(self) -> str:
         cells = [self.job, _duration(self.seconds), self.peer, "", "", "", self.note]
         if self.peer_seconds is not None:
-            ratio = self.peer_seconds / self.seconds
+            ratio = float(self.peer_seconds / self.seconds)
             goal = "" if self.goal is None else f"{self.goal:g}{' (missed)' * (ratio < self.goal)}"
             cells[3:6] = _duration(self.peer_seconds), f"{ratio:.3g}", goal
         return f"| {' | '.join(cells)} |"
