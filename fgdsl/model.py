@@ -95,7 +95,7 @@ class Model:
             )
             raise
         program.interface.ignored(data)
-        return program
+        return program.suited_to(data)
 
     def simulate(
         self, data: Any = None, *, query: Selection = None, rng: Any = 0, draws: int | None = None

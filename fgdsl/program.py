@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from importlib import import_module
 from typing import Any
@@ -17,21 +18,25 @@ from fgdsl import draws
 from fgdsl.arrays import Array
 from fgdsl.compiler.driver import compile_model
 from fgdsl.compiler.explain import describe
+from fgdsl.compiler.graph.unknowns import FAMILIES
 from fgdsl.compiler.loading import load
 from fgdsl.compiler.schedule.steps import Schedule
 from fgdsl.compiler.semantics.continuation import growth_of
+from fgdsl.compiler.semantics.expressions import Dim
 from fgdsl.compiler.semantics.names import Names
 from fgdsl.compiler.semantics.request import Request
 from fgdsl.compiler.semantics.signature import Signature
 from fgdsl.errors import ModelError
 from fgdsl.files.text import PathLike, write_text
-from fgdsl.fitting.mixing import mixture
+from fgdsl.fitting.mixing import leaves, mixture
 from fgdsl.online import sequel
 from fgdsl.online.state import State, state_after
 from fgdsl.runtime.columns import Data
 from fgdsl.runtime.results import Posterior
 
 CACHED_PROGRAMS = 256
+MOST_STATES, FEWEST_STATES = 1024, 16  # the limit on an enumeration falls from one to the other as its sweeps cost more
+BUDGET = 1 << 22  # of its states times the numbers in the data
 
 
 class Program:
@@ -48,10 +53,42 @@ class Program:
     def run(self, data: Any = None, /, **options: Any) -> Any:
         """Run on data of the kind for which it was compiled, and of any length."""
         data = Data.of(data)
-        result = self.interface(data, **options)
+        program = self.suited_to(data)
+        result = program.interface(data, **options)
         if isinstance(result, Posterior):
-            result.origin = Origin(self, data)
+            result.origin = Origin(program, data)
         return result
+
+    def suited_to(self, data: Data) -> Program:
+        """Itself, or its twin: one enumerates the states that the other cuts from a Gaussian region."""
+        wanted = self.request.enumerated or self.compiled.unknowns.enumerable
+        if not wanted:
+            return self
+        names, signature, request, options = self._made_from
+        plain, listing = (replace(request, enumerated=each) for each in ((), wanted))
+        with suppress(ModelError):
+            if self._has_few_states(wanted, data):
+                return program_for(names, signature, listing, tuple(options.items()))
+        return program_for(names, signature, plain, tuple(options.items()))
+
+    def _has_few_states(self, wanted: tuple[str, ...], data: Data) -> bool:
+        arrays, lengths = self.interface.bind(data)
+
+        def length(dim: Dim | None) -> float:
+            assert dim
+            if dim.root.from_data or dim.literal is not None or not dim.root.sizes:
+                return lengths.of(dim.root.name) if dim.root.name in lengths else dim.literal or dim.root.at_least
+            size = dim.root.sizes[0][0]
+            size = size.args[0] if size.op == "integer" else size
+            return float(data[size.value].values) if size.op == "input" and size.value in data else math.inf
+
+        variables = [self.compiled.model.variables[name] for name in wanted]
+        bits = sum(math.prod(map(length, v.dims)) * math.log2(max(length(v.states), 1)) for v in variables)
+        most = min(MOST_STATES, BUDGET // (1 + sum(np.size(a) for a in arrays if isinstance(a, np.ndarray))))
+        is_nested = self.request.learn or any(
+            v.values in FAMILIES and not v.observed for v in self.compiled.model.variables.values()
+        )
+        return bits <= math.log2(max(most // (8 if is_nested else 1), FEWEST_STATES))
 
     def save(self, path: PathLike) -> None:
         """Write the module. Import it and call its `infer(data)`."""
@@ -111,9 +148,11 @@ class Origin:
         if self._states is None:
             model, interface, states = self.program.compiled.model, self.program.interface, []
             growth = self.before.growth if self.before else growth_of(model)
-            for part in posterior.parts[1] if posterior.parts else [posterior]:
+            listed = {name: replace(model.variables[name], observed=True) for name in self.program.request.enumerated}
+            model = replace(model, variables=model.variables | listed)
+            for _, part in leaves(posterior):
                 part.lengths, part.observed = posterior.lengths, posterior.observed
-                known = posterior.params | {name: part[name].mean for name in posterior.gridded}
+                known = posterior.params | part.node
                 states.append(state_after(part, model, interface, self.data, growth, self.before, known))
             self._states = states
         return self._states
@@ -125,7 +164,7 @@ class Origin:
         parts = [following(names, request, state, Data.of(data), False, options) for state in self.states(posterior)]
         predicted = parts[0]
         if posterior.parts:
-            log_weights = np.log(posterior.parts[0]) + [part.log_evidence for part in parts]
+            log_weights = np.log([weight for weight, _ in leaves(posterior)]) + [part.log_evidence for part in parts]
             predicted = mixture(softmax(log_weights), parts)
             predicted.log_evidence, predicted.origin = float(logsumexp(log_weights)), None
         predicted.approximations = list(dict.fromkeys([*posterior.approximations, *predicted.approximations]))

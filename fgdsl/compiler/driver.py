@@ -36,6 +36,7 @@ class Compiled:
     """The product of each stage."""
 
     model: TypedModel
+    unknowns: Unknowns
     graph: nx.MultiGraph
     schedule: Schedule
     source: str
@@ -56,7 +57,7 @@ def compile_model(names: Names, signature: Signature, request: Request, options:
         for group in unsettled:
             guard_definitions(context, group, trimmed)
         steps = write(context, graph, trimmed)
-        return Compiled(model, graph, steps, generate(context, steps, open_names, options))
+        return Compiled(model, unknowns, graph, steps, generate(context, steps, open_names, options))
 
     def step_by_step() -> Compiled:
         roles = assign(model, query, request)

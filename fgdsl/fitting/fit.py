@@ -1,4 +1,4 @@
-"""The outer loops. Learning encloses the grid, which encloses the variational messages."""
+"""The outer loops. Learning encloses enumeration, that the grid, and that the variational messages."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from fgdsl.errors import Error
 from fgdsl.fitting import ascent, optimiser, points
+from fgdsl.fitting.enumeration import Enumeration, States
 from fgdsl.fitting.grid import Integral, Scalar
 from fgdsl.fitting.optimiser import Trial
 from fgdsl.fitting.progress import Progress
@@ -31,15 +32,17 @@ def fit(
     options: Options,
     learned: Sequence[points.Real] = (),
     priors: Sequence[Prior] = (),
+    states: Sequence[States] = (),
     grid: Sequence[Scalar] = (),
     gates: Sequence[str] = (),
     variational: bool = False,
 ) -> Posterior:
     """`gates` names the discrete variables whose states choose among parameters."""
     np.empty(KEPT_BYTES, np.uint8)  # once glibc has freed such a block, sweeps reuse pages and do not fault in new ones
-    problem = Problem(given, options, learned, priors, [axis.name for axis in grid], variational)
+    gridded = [axis.name for axis in states] + [axis.name for axis in grid]
+    problem = Problem(given, options, learned, priors, gridded, variational)
     with closing(Progress(options.progress)) as progress:
-        posterior = _Fit(problem, grid, progress).posterior()
+        posterior = _Fit(problem, states, grid, progress).posterior()
     for name in gates:
         if isinstance(belief := posterior.get(name), Discrete) and belief.probs.size > len(belief.states) ** 2:
             counts = belief.probs.reshape(-1, len(belief.states)).sum(axis=0)
@@ -78,7 +81,8 @@ def _has_collapsed(problem: Problem, trial: Trial) -> bool:
 
 
 class _Fit:
-    def __init__(self, problem: Problem, grid: Sequence[Scalar], progress: Progress) -> None:
+    def __init__(self, problem: Problem, states: Sequence[States], grid: Sequence[Scalar], progress: Progress) -> None:
+        self.states = states
         self.problem, self.options, self.grid, self.progress = problem, problem.options, grid, progress
 
     def posterior(self) -> Posterior:
@@ -101,9 +105,9 @@ class _Fit:
     def _from(self, values: dict[str, Any]) -> tuple[Trial, list[float], bool]:
         """The end of a fit, its history, and whether it converged."""
         trial: Trial
-        if self.grid:
-            state = self._first_state(State(values | {axis.name: axis.value(0.0) for axis in self.grid}, {}))
-            trial = Integral(self.grid, self._settled, state, self.progress.tick)
+        if self.states or self.grid:
+            state = State(values, {})
+            trial = Enumeration(self.states, self._given_states, state) if self.states else self._integral(state)
             history, converged = [trial.objective], True
         else:
             climb = self._best_start(State(values, {}))
@@ -113,6 +117,17 @@ class _Fit:
             trial, converged = self._optimised(ascent.settled(trial) if isinstance(trial, Sweep) else trial, history)
             converged &= not _has_collapsed(self.problem, trial)
         return trial, history, converged
+
+    def _integral(self, state: State) -> Integral:
+        state = state._replace(values={**state.values, **{axis.name: axis.value(0.0) for axis in self.grid}})
+        return Integral(self.grid, self._settled, self._first_state(state), self.progress.tick)
+
+    def _given_states(self, state: State) -> Trial:
+        self.progress.tick()
+        self.problem.memory.clear()  # states may be subscripts, and so change a region's structure
+        if self.grid:
+            return self._integral(state)
+        return ascent.settled(self._best_start(state, climb=not self.problem.learned).sweep)
 
     def _first_state(self, state: State) -> State:
         """For a grid. The model may have no weight at this node, but mistakes in the data show at all nodes."""
@@ -162,12 +177,14 @@ class _Fit:
         return None
 
     def _evaluate(self, state: State) -> Trial | None:
-        if not self.grid:
+        if not (self.states or self.grid):
             sweep = self._settled(state)
             if sweep and self.problem.is_variational:  # only a sweep that is given the traced values leads back to them
                 return self.problem.attempt(state._replace(messages=sweep.state.messages))
             return sweep
         with suppress(Error):
+            if self.states:
+                return Enumeration(self.states, self._given_states, state)
             return Integral(self.grid, self._settled, state, self.progress.tick)
         return None
 

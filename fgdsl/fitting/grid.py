@@ -205,7 +205,10 @@ class Integral:
     def posterior(self) -> Posterior:
         weights = special.softmax([node.log_weight for node in self._nodes])
         weights, nodes = weights[weights > 0], list(compress(self._nodes, weights > 0))
-        mixed = mixing.mixture(weights, [node.sweep.posterior() for node in nodes if node.sweep])
+        parts = [node.sweep.posterior() for node in nodes if node.sweep]
+        for node, part in zip(nodes, parts, strict=True):
+            part.node = {axis.name: axis.value(free) for axis, free in zip(self.axes, node.free, strict=True)}
+        mixed = mixing.mixture(weights, parts)
         for number, axis in enumerate(self.axes):
             if isinstance(belief := mixed.get(axis.name), Real):
                 mixed.gridded = [*mixed.gridded, axis.name]

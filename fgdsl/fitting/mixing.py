@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,15 @@ def mixture(weights: Floats, parts: Sequence[Posterior]) -> Posterior:
     mixed.answers, mixed.parts = beliefs, (weights, parts)
     mixed.converged = bool(weights @ [not part.converged for part in parts] < 1e-3)
     return mixed
+
+
+def leaves(posterior: Posterior, weight: float = 1.0) -> Iterator[tuple[float, Posterior]]:
+    """The parts that are no mixtures themselves, with their weights."""
+    if not posterior.parts:
+        yield weight, posterior
+        return
+    for share, part in zip(*posterior.parts, strict=True):
+        yield from leaves(part, weight * share) if weight * share else ()
 
 
 def _average(weights: Floats, values: Any) -> Floats:

@@ -137,6 +137,8 @@ class Posterior(Result[Any]):
         self.log_evidence = float(log_evidence)
         self.parts: tuple[Floats, Sequence[Posterior]] | None = None  # of a mixture: the weights, and the posteriors
         self.gridded: list[str] = []
+        self.node: dict[str, Any] = {}  # of a part: the values of what is gridded or enumerated
+        self.codes: dict[str, Integers] = {}  # and the latter's state numbers
         self.beliefs: dict[str, Any] = {}  # in the conjugate parameters
         self.origin: Origin | None = None
         self.draws: dict[str, Array] = {}  # after Gibbs sampling: (chains, draws, ...)

@@ -29,7 +29,8 @@ def joint(posterior: Posterior, count: int, rng: np.random.Generator) -> dict[st
     weights, parts = posterior.parts
     chosen, found = rng.choice(len(parts), count, p=weights), dict[str, Array]()
     for number in np.unique(chosen):
-        for name, values in joint(parts[number], int(np.sum(chosen == number)), rng).items():
+        size, part = int(np.sum(chosen == number)), parts[number]
+        for name, values in (joint(part, size, rng) | {name: own[None] for name, own in part.codes.items()}).items():
             found.setdefault(name, np.empty((count, *values.shape[1:]), values.dtype))[chosen == number] = values
     for name in posterior.gridded:  # spread over the cell of the chosen node
         order = np.argsort([part[name].mean for part in parts])

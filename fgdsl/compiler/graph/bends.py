@@ -12,7 +12,8 @@ from fgdsl.compiler.semantics.expressions import Expr, is_truth
 
 def bends(unknowns: Unknowns, nodes: list[Node]) -> Iterator[tuple[Node, bool]]:
     """Those whose location turns back, or is a curve that a scalar on the grid reshapes; and whether it is that."""
-    fixed = {name for name in (*unknowns.gridded, *unknowns.points) if not unknowns.variables[name].dims}
+    variables = map(unknowns.variables.__getitem__, (*unknowns.gridded, *unknowns.points))
+    fixed = {variable.name for variable in variables if not (variable.dims or variable.states)}
     for node in nodes:
         if not isinstance(node, Site | Tie) or node.body is None:
             continue

@@ -11,6 +11,7 @@ from itertools import combinations
 
 from fgdsl.compiler.graph.bends import bends
 from fgdsl.compiler.graph.classify import classify
+from fgdsl.compiler.graph.enumerable import enumerable
 from fgdsl.compiler.graph.nodes import Node, Site, Table, Tie
 from fgdsl.compiler.graph.projections import products
 from fgdsl.compiler.graph.unknowns import FAMILIES, Unknowns, find_unknowns
@@ -28,6 +29,13 @@ Treated = tuple[Unknowns, list[Node]]
 
 
 def treat(model: TypedModel, query: Collection[str], request: Request) -> Treated:
+    unknowns, nodes = _treat_query(model, query, request)
+    if (request.task, request.method) == ("infer", "messages") and not (request.online or request.enumerated):
+        unknowns = replace(unknowns, enumerable=enumerable(unknowns, nodes, request.factorize))
+    return unknowns, nodes
+
+
+def _treat_query(model: TypedModel, query: Collection[str], request: Request) -> Treated:
     """What nothing observes must leave the fit as it is. Where messages would not, it is drawn after the fit."""
     fitted = find_unknowns(model, (), False).fitted
     kept = [name for name in query if name in fitted]
@@ -91,6 +99,7 @@ def _treat(model: TypedModel, query: Collection[str], request: Request) -> Treat
     carried = request.sequel.blocks if request.sequel else ()
 
     def attempt(names: Collection[str], tangents: bool) -> Treated:
+        names = (*request.enumerated, *names)
         fixed = {name: replace(model.variables[name], observed=True) for name in (*names, *points)}
         unknowns = find_unknowns(replace(model, variables=model.variables | fixed), query, maximise)
         unknowns = replace(unknowns, learned=frozenset(request.learn), carried=carried)
@@ -160,7 +169,7 @@ def _check_request(model: TypedModel, gridded: list[str], points: list[str]) -> 
 
 def _refuse_equalities(nodes: list[Node], unknowns: Unknowns) -> None:
     """No node of a grid, and no step of a point, would meet an equation between them alone."""
-    fixed = {*unknowns.gridded, *unknowns.points}
+    fixed = {name for name in (*unknowns.gridded, *unknowns.points) if not unknowns.variables[name].states}
 
     def is_equation(part: Expr) -> bool:
         is_equality = part.op == "==" or (part.op == "distribution" and part.value == "Certain")

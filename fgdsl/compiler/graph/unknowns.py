@@ -29,7 +29,8 @@ class Unknowns:
     sampled: tuple[str, ...] = ()  # what is asked for besides the query, and drawn forwards after the fit
     asked: tuple[str, ...] = ()  # then, what the result holds
     carried: tuple[tuple[str, ...], ...] = ()  # blocks of variables with a belief from the past
-    gridded: tuple[str, ...] = ()  # scalars that count as observed, at each node of a grid
+    gridded: tuple[str, ...] = ()  # states, then scalars, that count as observed at each node of a grid
+    enumerable: tuple[str, ...] = ()  # discrete unknowns that should be among them, if their joint states are few
     points: tuple[str, ...] = ()  # variables that count as observed, at values which a fit moves to their maximum
     is_maximised_in_turn: bool = False  # the mode is sought, and no single region holds it
     second: frozenset[str] = (

@@ -53,6 +53,10 @@ def write_fit(context: Context, factors: Sequence[Node], answers: Outputs) -> st
     lists = {
         "learned": list(_learned(context)),
         "priors": list(_priors(context, factors, parameters)),
+        "states": [
+            f"States({quoted(name)}, {context.shape(name)}, {answers.states(unknowns.variables[name])})"
+            for name in context.request.enumerated
+        ],
         "grid": list(_grid(context, factors)),
         "gates": list(map(quoted, dict.fromkeys(fitting.gates))),
     }
@@ -111,7 +115,7 @@ def _priors(context: Context, factors: Sequence[Node], parameters: Sequence[str]
 
 
 def _grid(context: Context, factors: Sequence[Node]) -> Iterator[str]:
-    gridded = context.unknowns.gridded
+    gridded = [name for name in context.unknowns.gridded if name not in context.request.enumerated]
     truths = [part for node in factors if isinstance(node, Prediction) for part in node.law.parts(is_truth)]
     for name in gridded:
         is_compared = any(name in truth.variables for truth in truths)

@@ -6,6 +6,7 @@ LIBRARY = {
         "fgdsl.alternation": "gibbs modes pinning",
         "fgdsl.errors": "Span",
         "fgdsl.fitting": "conjugate gradients points products ties",
+        "fgdsl.fitting.enumeration": "States",
         "fgdsl.fitting.fit": "fit",
         "fgdsl.fitting.grid": "Scalar",
         "fgdsl.fitting.sweep": "Prior",
