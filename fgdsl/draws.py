@@ -31,7 +31,7 @@ from fgdsl.runtime.results import Discrete, Posterior
 def simulate(
     names: Names, data: Data, query: tuple[str, ...] | None, count: int, rng: np.random.Generator
 ) -> dict[str, Array]:
-    _require_count(count)
+    require_count(count)
     return _named(_forward(names, data, query, None, Draws(count, rng, {}, {}), None))
 
 
@@ -39,7 +39,7 @@ def sample(
     names: Names, request: Request, data: Data, posterior: Posterior, wanted: Sequence[str], count: int, rng: Any
 ) -> dict[str, Array]:
     """Regions and parameters come first, then what node rules gave, and last what no evidence depends on."""
-    _require_count(count)
+    require_count(count)
     rng = np.random.default_rng(Options().but({"rng": rng}).rng)
     if request.task == "filter":
         raise Error("filtered beliefs have no joint distribution; use infer")
@@ -136,6 +136,6 @@ def _inference(names: Names, signature: Signature, query: tuple[str, ...]) -> In
     return load(compile_model(names, signature, Request(query=query), {}).source)
 
 
-def _require_count(count: Any) -> None:
+def require_count(count: Any) -> None:
     if not isinstance(count, int | np.integer) or count < 1:
         raise OptionError(f"the number of draws must be a whole number from 1 up, not {count!r}")

@@ -111,8 +111,7 @@ class Model:
         self, constants: Any = None, *, factorize: Selection = None, resume: PathLike | None = None, **options: Any
     ) -> Stream:
         """Online inference. `constants` holds what no batch changes; or `resume` names a stream's saved file."""
-        Options().but(options)
-        stream = Stream(self._names, Data.of(constants), Request(factorize=_names(factorize), online=True), options)
+        stream = Stream(self._names, Data.of(constants), Request(factorize=_names(factorize)), options)
         return stream if resume is None else stream.resume(resume)
 
     def draw(self, path: PathLike | None = None, style: str = "forney", data: Any = None) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -32,6 +32,7 @@ from fgdsl.fitting.mixing import leaves, mixture
 from fgdsl.online import sequel
 from fgdsl.online.state import State, state_after
 from fgdsl.runtime.columns import Data
+from fgdsl.runtime.options import Options
 from fgdsl.runtime.results import Posterior
 
 CACHED_PROGRAMS = 256
@@ -151,7 +152,7 @@ class Origin:
             listed = {name: replace(model.variables[name], observed=True) for name in self.program.request.enumerated}
             model = replace(model, variables=model.variables | listed)
             for _, part in leaves(posterior):
-                part.lengths, part.observed = posterior.lengths, posterior.observed
+                part.lengths = posterior.lengths
                 known = posterior.params | part.node
                 states.append(state_after(part, model, interface, self.data, growth, self.before, known))
             self._states = states
@@ -162,21 +163,42 @@ class Origin:
         query = query if query is None else (query,) if isinstance(query, str) else tuple(query)
         names, request = self.program.names, Request(query=query, factorize=self.program.request.factorize, online=True)
         parts = [following(names, request, state, Data.of(data), False, options) for state in self.states(posterior)]
-        predicted = parts[0]
-        if posterior.parts:
-            log_weights = np.log([weight for weight, _ in leaves(posterior)]) + [part.log_evidence for part in parts]
-            predicted = mixture(softmax(log_weights), parts)
-            predicted.log_evidence, predicted.origin = float(logsumexp(log_weights)), None
+        predicted = _mixed([weight for weight, _ in leaves(posterior)], parts) if posterior.parts else parts[0]
         predicted.approximations = list(dict.fromkeys([*posterior.approximations, *predicted.approximations]))
         predicted.converged &= posterior.converged
         return predicted
+
+
+class MixedOrigin:
+    """That of a prediction from a grid, whose parts have origins of their own."""
+
+    def sample(self, posterior: Posterior, count: int, rng: Any, query: Any) -> dict[str, Array]:
+        assert posterior.parts
+        draws.require_count(count)
+        (weights, parts), rng = posterior.parts, np.random.default_rng(Options().but({"rng": rng}).rng)
+        shares, order = rng.multinomial(count, weights), rng.permutation(count)
+        found = [part.sample(share, rng, query) for part, share in zip(parts, shares, strict=True) if share]
+        return {name: np.concatenate([each[name] for each in found])[order] for name in found[0]}
+
+    def predict(self, posterior: Posterior, data: Any, options: dict[str, Any]) -> Posterior:
+        assert posterior.parts
+        predicted = _mixed(posterior.parts[0], [part.predict(data, **options) for part in posterior.parts[1]])
+        predicted.approximations = list(dict.fromkeys([*posterior.approximations, *predicted.approximations]))
+        return predicted
+
+
+def _mixed(weights: Any, parts: Sequence[Posterior]) -> Posterior:
+    with np.errstate(divide="ignore"):
+        log_weights = np.log(weights) + [part.log_evidence for part in parts]
+    mixed = mixture(softmax(log_weights), parts)
+    mixed.log_evidence, mixed.origin = float(logsumexp(log_weights)), MixedOrigin()
+    return mixed
 
 
 def following(
     names: Names, request: Request, state: State, new: Data, constrains: bool, options: Mapping[str, Any]
 ) -> Posterior:
     """The posterior of new data, given a state."""
-    whole, program, data = sequel.go_on(names, state, new, request, constrains, options, program_for)
-    posterior = sequel.without_window(whole, state, new)
+    posterior, program, data, state = sequel.go_on(names, state, new, request, constrains, options, program_for)
     posterior.origin = Origin(program, data, state)
     return posterior

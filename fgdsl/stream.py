@@ -3,28 +3,38 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
-from fgdsl.compiler.semantics.continuation import Growth
+from fgdsl.compiler.semantics.continuation import Growth, growth_of
 from fgdsl.compiler.semantics.names import Names
 from fgdsl.compiler.semantics.request import Request
 from fgdsl.compiler.semantics.signature import signature_of
-from fgdsl.errors import DataError, ModelError
+from fgdsl.errors import DataError, ModelError, OptionError
 from fgdsl.files.text import PathLike
+from fgdsl.fitting.mixing import leaves
 from fgdsl.online import storage
 from fgdsl.online.blocks import DiscreteBlock, GaussianBlock, ParameterBlock
-from fgdsl.online.state import State
+from fgdsl.online.clock import Clock
+from fgdsl.online.sequel import as_rows
+from fgdsl.online.state import Kept, State
 from fgdsl.program import following, program_for
 from fgdsl.runtime.columns import Column, Data
+from fgdsl.runtime.options import Options
 from fgdsl.runtime.results import Posterior
 
-_RECORDS = (State, Growth, Column, GaussianBlock, DiscreteBlock, ParameterBlock)
+_RECORDS = (State, Growth, Clock, Kept, Column, GaussianBlock, DiscreteBlock, ParameterBlock)
+_OPTIONS = ("tol", "max_iterations", "damping", "ep", "rng", "progress")
 
 
 class Stream:
     """Each batch goes on from the belief that the earlier ones left. `log_evidence` is that of them all."""
 
     def __init__(self, names: Names, constants: Data, request: Request, options: Mapping[str, Any]) -> None:
+        for name in (name for name in options if name not in _OPTIONS):
+            hint = "; learn with infer, and give its params as constants" * (name == "learn")
+            raise OptionError(f"a stream takes factorize, resume, {', '.join(_OPTIONS)}, and not {name}{hint}")
+        Options().but(options)
         self._names, self._request, self._options = names, request, dict(options)
         self._constants = {name: constants[name] for name in constants.names}
         self._state: State | None = None
@@ -33,25 +43,45 @@ class Stream:
     def update(self, batch: Any) -> Posterior:
         """The posterior given all batches so far. Along the appended axes it holds only the new elements."""
         batch = Data.of(batch)
-        if self._state is None:
-            data = batch.overlaid({name: column for name, column in self._constants.items() if name not in batch})
-            program = program_for(self._names, signature_of(self._names, data), self._request)
-            posterior = program.run(data, **self._options)
-        else:
-            posterior = following(self._names, self._request, self._state, batch, True, self._options)
-        if posterior.parts:
-            hint = "Give it in the constants, or use it in a way that is conjugate to its prior."
-            raise ModelError(f"a stream cannot carry the grid of {' and '.join(posterior.gridded)}", hint=hint)
+        posterior = self._first(batch) if self._state is None else self._following(self._state, batch, True)
         origin: Any = posterior.origin
-        (self._state,) = origin.states(posterior)
+        state = origin.states(posterior)[0]
+        if posterior.parts:
+            names = " and ".join(next(leaves(posterior))[1].node)
+            hint = f"Give {names} in the constants, or keep the data and call infer on all of it."
+            raise ModelError(
+                f"this model needs a run for each value of {names}, which a stream cannot carry", hint=hint
+            )
+        for name in self._constants.keys() & state.along.keys():
+            is_observed_again = self._state is None and name in batch and name in self._names.definitions
+            if is_observed_again or not state.growth.axes.isdisjoint(state.along[name]):
+                raise DataError(f"{name} comes batch by batch, so it cannot be a constant; pass it to update")
+        self._state = state
         self.log_evidence, self.batches = self.log_evidence + posterior.log_evidence, self.batches + 1
         return posterior
 
     def predict(self, data: Any) -> Posterior:
-        """As `Posterior.predict`. The stream stays as it is."""
-        if self._state is None:
-            raise DataError("a stream can predict only after its first batch")
-        return following(self._names, self._request, self._state, Data.of(data), False, self._options)
+        """As `Posterior.predict`; before the first batch, from the prior. The stream stays as it is."""
+        if self._state is not None:
+            return self._following(self._state, Data.of(data), False)
+        if any(statement.kind == "constrain" for statement in self._names.statements):
+            raise DataError("a stream of a model with constrain can predict only after its first batch")
+        return self._first(Data.of(data))
+
+    def _first(self, batch: Data) -> Posterior:
+        """By the program of `infer`, so that a stream never falls back on a poorer one."""
+        constants = {name: column for name, column in self._constants.items() if name not in batch}
+        data = as_rows(self._names, batch).overlaid(constants)
+        signature = signature_of(self._names, data)
+        program = program_for(self._names, signature, self._request).suited_to(data)
+        if listed := program.request.enumerated:  # where states come with the rows, they are few only at the start
+            model = program.compiled.model
+            if all(growth_of(model).axes & {dim.root.name for dim in model.variables[name].dims} for name in listed):
+                program = program_for(self._names, signature, replace(self._request, online=True))
+        return program.run(data, **self._options)
+
+    def _following(self, state: State, new: Data, constrains: bool) -> Posterior:
+        return following(self._names, replace(self._request, online=True), state, new, constrains, self._options)
 
     def save(self, path: PathLike) -> None:
         """All or nothing is written. `model.stream(resume=path)` goes on from there."""

@@ -124,7 +124,7 @@ def test_a_refused_batch_leaves_the_stream_as_it_was():
     stream, other = (fgdsl.parse(LEVEL).stream({"q": 1}) for _ in range(2))
     for each in (stream, other):
         each.update({"y": [1]})
-    for batch in ({"y": [np.inf]}, {"Y": [1]}, {"y": 1}, {"y": [1], "q": -1}):
+    for batch in ({"y": [np.inf]}, {"Y": [1]}, {"y": [[1]]}, {"y": [1], "q": -1}):
         with pytest.raises(fgdsl.DataError):
             stream.update(batch)
     assert stream.update({"y": [2]})["x"].mean == other.update({"y": [2]})["x"].mean

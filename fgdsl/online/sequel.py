@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -12,14 +13,15 @@ import numpy as np
 from fgdsl.compiler.semantics.names import Names
 from fgdsl.compiler.semantics.request import Request, Sequel
 from fgdsl.compiler.semantics.signature import Signature, signature_of
+from fgdsl.compiler.syntax.tree import Subscript, split
 from fgdsl.errors import DataError
 from fgdsl.online.blocks import Past
 from fgdsl.online.state import State
 from fgdsl.rules.predict import Estimate
 from fgdsl.runtime.axes import Along, Axis, whole
-from fgdsl.runtime.binding import refuse_slips
+from fgdsl.runtime.binding import own_keys, refuse_slips
 from fgdsl.runtime.columns import Column, Data
-from fgdsl.runtime.fields import Categories, Positions
+from fgdsl.runtime.fields import Positions
 from fgdsl.runtime.interface import Interface
 from fgdsl.runtime.results import Discrete, Posterior, Real
 
@@ -34,89 +36,159 @@ def go_on(
     constrains: bool,
     options: Mapping[str, Any],
     compiled: Compile,
-) -> tuple[Posterior, Any, Data]:
-    """The posterior over the old window and the new data, with its program and that data."""
-    data, growth = _assembled(names, state, new), state.growth
-    blocks = tuple(block.names for block in state.blocks)
-    sequel = Sequel(
-        growth.rows,
-        growth.time,
-        growth.window,
-        blocks,
-        frozenset(),
-        frozenset(new.names.keys() & names.definitions.keys()),
-        constrains,
-    )
+) -> tuple[Posterior, Any, Data, State]:
+    """The posterior of the new data, with its program, that data behind the old window, and the clocks advanced."""
+    growth, new = state.growth, as_rows(names, new)
+    new = _in_order(names, state, new)
+    steps = {axis: _steps(state, new, axis) for axis in state.clocks}
+    moved = {axis: clock.advanced(steps[axis], _labels(state, new, axis)) for axis, clock in state.clocks.items()}
+    data = _assembled(names, state, new, steps)
+    blocks, given = tuple(block.names for block in state.blocks), frozenset(new.names.keys() & names.definitions.keys())
+    sequel = Sequel(growth.rows, growth.time, growth.window, blocks, (), given, constrains)
     signature = signature_of(names, data)
     program = compiled(names, signature, replace(request, sequel=sequel))
-    axes = _axes(program.interface, state, data, new)
-    if grown := {
-        name for name, axis in axes.items() if name in state.extents and axis.at_least > state.extents[name][0]
-    }:
-        variables = program.compiled.model.variables
-        changed = frozenset(
-            n for block in blocks for n in block if any(d.root.name in grown for d in variables[n].dims)
-        )
-        for name in (name for name in changed if any(dim.root.name == growth.time for dim in variables[name].dims)):
+    variables = program.compiled.model.variables
+    carried = {name: {dim.root.name for dim in variables[name].dims} for block in blocks for name in block}
+    axes = _axes(program.interface, state, data, new, set().union(*carried.values()))
+    lengths = ((name, kept.length, axes[name].at_least) for name, kept in state.kept.items() if name in axes)
+    if grown := tuple((name, old, now) for name, old, now in lengths if now > old):
+        for name in (n for n, own in carried.items() if growth.time in own and any(g[0] in own for g in grown)):
             raise DataError(f"{name} cannot gain series as its chain goes on; list them all at the start")
-        program = compiled(names, signature, replace(request, sequel=replace(sequel, grown=changed)))
+        program = compiled(names, signature, replace(request, sequel=replace(sequel, grown=grown)))
     interface = copy.copy(program.interface)
     interface.axes, interface.options = axes, replace(interface.options, past=Past(state.blocks))
-    posterior = interface(data, **options)
+    try:
+        posterior = interface(data, **options)
+    except DataError as error:
+        raise DataError(_within_batch(str(error), state)) from None
     posterior.normalised = True
     if inexact := [name for block in state.blocks if not block.is_exact for name in block.names]:
         posterior.approximations.append(f"{', '.join(inexact)}: carried over without all dependence between elements.")
-    return posterior, program, data
+    for axis, (_, along) in moved.items():
+        posterior.answers = {name: _cut(each, growth.window_of(axis), along) for name, each in posterior.items()}
+    return posterior, program, data, replace(state, clocks={axis: clock for axis, (clock, _) in moved.items()})
 
 
-def _assembled(names: Names, state: State, new: Data) -> Data:
+def as_rows(names: Names, batch: Data) -> Data:
+    """A single value, for a name that the model subscripts, is one row."""
+    scalars = [n for n in batch.names if (n in names.inputs or n in names.definitions) and not batch[n].rank]
+    if not scalars:
+        return batch
+    nodes = (node for s in names.statements for node in (s.target, *s.arguments.values()) if node)
+    plated = {split(part)[0] for node in nodes for part in node.walk() if isinstance(part, Subscript)}
+    return batch.overlaid({n: replace(batch[n], values=batch[n].values[None]) for n in scalars if n in plated})
+
+
+def _in_order(names: Names, state: State, new: Data) -> Data:
+    """The new data, checked against the old, and in its order along the kept axes."""
+    columns = {name: new[name] for name in new.names if name in state.along}
+    if not columns and not any(name in names.indices or name in names.definitions for name in new.names):
+        raise DataError(f"the new data gives none of {', '.join([*state.along, *sorted(state.growth.axes)])}")
+    for name, column in columns.items():
+        axes = state.along[name]
+        if column.rank != len(axes):
+            raise DataError(f"{name} had {len(axes)} axes, and now has {column.rank}; give even one row as a list")
+        for number, axis in enumerate(axes):
+            if axis not in state.kept or (keys := own_keys(column, number)) is None:
+                continue
+            kept = state.kept[axis]
+            if kept.labels and state.growth.time not in axes:
+                continue  # binding orders it, among labels that may be new
+            if column.keyed and not kept.labels:
+                raise DataError(f"{name} is a dict, but {axis} had no labels before; give it as it was given then")
+            if (order := kept.labels or kept.index) and list(keys) != order:
+                columns[name] = column = _rearranged(column, number, order, name)
+    return new.overlaid(columns)
+
+
+def _rearranged(column: Column, number: int, order: list[Any], name: str) -> Column:
+    keys = column.keys[number]
+    places = {key: place for place, key in enumerate(keys)}
+    if not len(keys) == len(places) == len(order) or places.keys() != set(order):
+        raise DataError(
+            f"{name} has the labels {list(keys)[:10]}, where it had {order[:10]}; to go by position, use .to_numpy()"
+        )
+    taken = [places[key] for key in order]
+    keys = (*column.keys[:number], order if column.keyed else keys[taken], *column.keys[number + 1 :])
+    return replace(column, values=np.take(column.values, taken, number), keys=keys)
+
+
+def _assembled(names: Names, state: State, new: Data, steps: Mapping[str, int]) -> Data:
     """The old constants and the new data, behind the old window."""
     growth, time = state.growth, state.growth.time
-    known = [name for name in new.names if name in state.along]
-    if not known and not any(name in names.indices or name in names.definitions for name in new.names):
-        raise DataError(f"the new data gives none of {', '.join([*state.along, *sorted(growth.axes)])}")
-    for name in known:
-        if new[name].rank != len(state.along[name]):
-            raise DataError(
-                f"{name} had {len(state.along[name])} axes, and now has {new[name].rank}; give even one row as a list"
-            )
-    columns = {
-        name: new[name]
-        for name in new.names
-        if name in {*names.inputs, *names.defaults, *names.definitions, *growth.rows}
-    }
-    has_rows = any(
-        axis in growth.rows for name in known for axis in state.along[name]
-    ) or not new.names.keys().isdisjoint(growth.rows)
-    steps = _steps(state, new, known)
+    used = {*names.inputs, *names.defaults, *names.definitions, *growth.rows}
+    columns = {name: new[name] for name in new.names if name in used}
+    has_rows = any(axis in growth.rows for name in new.names for axis in state.along.get(name, [name]))
     for name, old in state.columns.items():
         axes = state.along[name]
-        if time in axes and (name in new or name in growth.lagged):
+        if time and time in axes and (name in new or name in growth.lagged):
             number = axes.index(time)
-            gap = np.full(
-                (*old.values.shape[:number], steps, *old.values.shape[number + 1 :]), None if old.labelled else np.nan
-            )
-            columns[name] = _behind(old, new[name] if name in new else Column(gap), number, name)
+            shape = (*old.values.shape[:number], steps[time], *old.values.shape[number + 1 :])
+            rows = new[name] if name in new else Column(np.full(shape, None if old.labelled else np.nan))
+            columns[name] = _behind(old, rows, number, name)
         elif name not in new and (growth.axes.isdisjoint(axes) or (not has_rows and time not in axes)):
             columns[name] = old
-    if time:
-        columns[time] = Column(np.arange(growth.window + steps))
-        for name in new.names.keys() & names.definitions.keys() - state.columns.keys():
-            raise DataError(f"{name} was not observed before; give it from the start, with None where it is missing")
+    for name in new.names.keys() & names.definitions.keys() - state.columns.keys() if time else ():
+        raise DataError(f"{name} was not observed before; give it from the start, with None where it is missing")
+    sized = {axis for name in columns for axis in (*state.along.get(name, ()), state.into.get(name))}
+    for axis in state.kept.keys() & names.indices.keys() - sized - new.names.keys():
+        columns[axis] = Column(np.array(state.kept[axis].length))
+    for name, axis in growth.indices.items():  # given a column, an index counts from its axis's origin
+        columns[name] = Column(np.arange(growth.window_of(axis) + steps[axis]))
     unused = [name for name in new.names if name not in columns and name not in names.indices]
     refuse_slips(unused, [name for name in names.definitions if name not in columns], conditioned=True)
     return Data({}).overlaid(columns)
 
 
-def _steps(state: State, new: Data, known: list[str]) -> int:
-    time = state.growth.time
-    lengths = [new[name].values.shape[state.along[name].index(time)] for name in known if time in state.along[name]]
-    if time in new.names:
-        assert time
-        lengths.append(len(new[time].values) if new[time].rank else whole(new[time].values[()], time))
+def _along(state: State, new: Data, axis: str) -> list[tuple[Column, int]]:
+    """The new columns that lie along an axis, with its place among their own."""
+    return [(new[name], axes.index(axis)) for name, axes in state.along.items() if name in new and axis in axes]
+
+
+def _ranges(state: State, new: Data, axis: str) -> list[Column]:
+    """The new sizes and columns under the names of its indices."""
+    return [new[name] for name, own in state.growth.indices.items() if own == axis and name in new]
+
+
+def _steps(state: State, new: Data, axis: str) -> int:
+    lengths = [c.values.shape[n] if c.row_lengths is None else len(c.row_lengths) for c, n in _along(state, new, axis)]
+    for column in _ranges(state, new, axis):
+        if column.rank > 1 or (column.labelled and not column.rank):
+            raise DataError(f"{axis} is an index, so the data's {axis} must be a number of steps, or their labels")
+        lengths.append(len(column.values) if column.rank else whole(column.values[()], axis))
     if len(set(lengths)) > 1:
-        raise DataError(f"the new data has both {min(lengths)} and {max(lengths)} steps along {time}")
+        raise DataError(f"the new data has both {min(lengths)} and {max(lengths)} steps along {axis}")
     return next(iter(lengths), 0)
+
+
+def _labels(state: State, new: Data, axis: str) -> list[Any] | None:
+    """Of the new steps: a column under the index's name, or else the index of pandas data."""
+    indexes = [list(keys) for column, n in _along(state, new, axis) if (keys := own_keys(column, n)) is not None]
+    if any(index != indexes[0] for index in indexes):
+        raise DataError(f"the new data has different indexes along {axis}; to pair them by position, use .to_numpy()")
+    clock = state.clocks[axis]
+    for column in (column for column in _ranges(state, new, axis) if column.rank):
+        labels = [int(each) if isinstance(each, float) and each % 1 == 0 else each for each in column.values.tolist()]
+        counted = list(range(clock.elapsed, clock.elapsed + len(labels)))
+        if not (clock.recent or column.labelled or labels == counted):
+            raise DataError(
+                f"{axis} had no labels, so it goes on with {clock.elapsed}, {clock.elapsed + 1}, ...; "
+                f"give every step from there, or their number as {axis}"
+            )
+        return labels
+    return next(iter(indexes), None)
+
+
+def _within_batch(message: str, state: State) -> str:
+    """With the elements that it names counted from the start of the new data."""
+
+    def counted(found: re.Match[str]) -> str:
+        axes, places = state.along.get(found[1], ()), found[2].split(", ")
+        for number, axis in enumerate(axes[: len(places)]):
+            places[number] = str(int(places[number]) - state.growth.window_of(axis))
+        return f"{found[1]}[{', '.join(places)}]"
+
+    return re.sub(r"(\w+)\[(\d+(?:, \d+)*)\]", counted, message)
 
 
 def _behind(old: Column, new: Column, axis: int, name: str) -> Column:
@@ -130,41 +202,40 @@ def _behind(old: Column, new: Column, axis: int, name: str) -> Column:
         raise DataError(f"{name} has shape {new.values.shape}, which does not go on from its earlier rows") from None
 
 
-def _axes(interface: Interface, state: State, data: Data, new: Data) -> dict[str, Axis]:
-    """Known labels keep their places, and new ones follow them."""
-    axes, growth = dict(interface.axes), state.growth
-    for name in axes.keys() & state.extents.keys():
-        length, labels = state.extents[name]
-        into = [data[f.name] for f in interface.fields if isinstance(f, Positions | Categories) and f.into == name]
+def _axes(interface: Interface, state: State, data: Data, new: Data, carried: set[str]) -> dict[str, Axis]:
+    """Known labels keep their places, and new ones follow them. Beliefs lie along the `carried` axes."""
+    axes = dict(interface.axes)
+    subscripts = {field.name: field.into for field in interface.fields if isinstance(field, Positions)}
+    for name in subscripts.keys() & new.names.keys() & state.columns.keys():
+        had_labels = state.columns[name].labelled
+        if new[name].labelled != had_labels and not new[name].missing.all():
+            before, now = ("labels", "numbers") if had_labels else ("positions", "labels")
+            raise DataError(f"{name} held {before} before, and now holds {now}; give it as it was given then")
+    for name in axes.keys() & state.kept.keys():
+        length, labels = state.kept[name].length, state.kept[name].labels
+        into = [data[each] for each, axis in state.into.items() if axis == name and each in data]
+        axes[name] = replace(axes[name], at_least=length, index=state.kept[name].index)
         if labels is not None and axes[name].labels is None:
             strangers = {label for column in into if column.labelled for label in column.values.flat} - {*labels, None}
             labels = [*labels, *sorted(strangers, key=str)]
             if axes[name].chain and strangers and labels != sorted(labels):
                 raise DataError(f"{name} is a chain, so new labels must come after {labels[length - 1]!r}")
             axes[name] = replace(axes[name], labels=tuple(labels), at_least=len(labels))
-        elif labels is None and any(isinstance(f, Positions) and f.into == name for f in interface.fields):
+        elif labels is None and name in subscripts.values():
             length += whole(new[name].values[()], name) if name in new else 0
             tops = [int(np.nanmax(column.values, initial=0)) + 1 for column in into if not column.labelled]
-            axes[name] = replace(axes[name], at_least=max([length, *tops]))
-        else:
-            axes[name] = replace(axes[name], at_least=length)
-    if growth.time:
-        axes[growth.time] = replace(axes[growth.time], origin=state.elapsed - growth.window)
+            sizes = [column.values.shape[n] for column, n in _along(state, new, name) if column.row_lengths is None]
+            now = max([length, *tops, *sizes])
+            axes[name] = replace(
+                axes[name], at_least=now, index=axes[name].index if now == state.kept[name].length else None
+            )
+        elif name in carried:
+            for column, number in _along(state, new, name):
+                if column.row_lengths is None and (now := column.values.shape[number]) != length:
+                    raise DataError(f"the new data has length {now} along {name}, where it had {length}")
+    for name, clock in state.clocks.items():
+        axes[name] = replace(axes[name], origin=clock.elapsed - state.growth.window_of(name))
     return axes
-
-
-def without_window(posterior: Posterior, state: State, new: Data) -> Posterior:
-    """A copy that holds only the new steps."""
-    time, shown = state.growth.time, copy.copy(posterior)
-    if time is None:
-        return shown
-    first = state.elapsed + (state.first_label or 0)
-    labels = new[time].values.tolist() if time in new and new[time].rank else None
-    if labels is None and state.first_label is not None:
-        labels = list(range(first, first + posterior.lengths.of(time) - state.growth.window))
-    along = Along(time, labels, 0 if labels else state.elapsed)
-    shown.answers = {name: _cut(belief, state.growth.window, along) for name, belief in posterior.items()}
-    return shown
 
 
 def _cut(belief: Real | Discrete, window: int, new: Along) -> Real | Discrete:

@@ -13,24 +13,34 @@ from fgdsl.arrays import Integers
 from fgdsl.compiler.graph.unknowns import find_unknowns
 from fgdsl.compiler.semantics.continuation import Growth
 from fgdsl.compiler.semantics.model import TypedModel
-from fgdsl.errors import Error
+from fgdsl.errors import Error, ModelError
 from fgdsl.online.blocks import Block, DiscreteBlock, GaussianBlock, ParameterBlock
+from fgdsl.online.clock import Clock
 from fgdsl.regions import discrete, gaussian
-from fgdsl.runtime.columns import Column, Data
-from fgdsl.runtime.fields import Range
+from fgdsl.runtime.binding import arranged
+from fgdsl.runtime.columns import Column, Data, Labels
+from fgdsl.runtime.fields import Categories, Positions, Ragged, Range
 from fgdsl.runtime.interface import Interface
 from fgdsl.runtime.results import Posterior
 
 
 @dataclass(frozen=True)
+class Kept:
+    """An axis along which nothing is appended."""
+
+    length: int
+    labels: Labels | None
+    index: Labels | None  # or else that of the pandas data along it
+
+
+@dataclass(frozen=True)
 class State:
     growth: Growth
-    elapsed: int  # steps of the chain
-    first_label: int | None  # of the chain's step 0, if whole numbers label it
-    columns: dict[str, Column]  # the data, with no rows and only the chain's window
+    clocks: dict[str, Clock]  # of the axes whose positions count on
+    columns: dict[str, Column]  # the data in the order of its axes, with no rows and only the chain's window
     along: dict[str, tuple[str, ...]]  # the axes of each
-    observed: tuple[str, ...]
-    extents: dict[str, tuple[int, list[Any] | None]]  # the length and labels of each axis that is kept
+    into: dict[str, str]  # the axis that each subscripts, or whose states it holds
+    kept: dict[str, Kept]
     blocks: tuple[Block, ...]
 
 
@@ -43,39 +53,47 @@ def state_after(
     before: State | None,
     known: Mapping[str, Any],
 ) -> State:
-    """`known` holds the values of learned inputs, points and scalars on a grid."""
-    if posterior.draws or any(not isinstance(plan, gaussian.Plan | discrete.Plan) for plan, _ in posterior.regions):
-        raise Error(
-            "only a posterior from regions can go on; append the new data, with missing observations, and infer"
+    """`known` holds the values of learned inputs, points and scalars on a grid. `before` has this run's clocks."""
+    hint = "Keep the data, append the new rows to it (None where unobserved), and call infer again."
+    if posterior.draws:
+        raise ModelError('predict cannot go on from the draws of method="gibbs"', hint=hint)
+    if any(not isinstance(plan, gaussian.Plan | discrete.Plan) for plan, _ in posterior.regions):
+        message = (
+            "predict and stream cannot go on from a switching, nonlinear or particle chain, which runs step by step"
         )
+        raise ModelError(message, hint=hint)
     lengths, time = posterior.lengths, growth.time
     steps = lengths.of(time) if time else 0
     if steps < growth.window:
         raise Error(f"the chain needs {growth.window} steps before it can go on")
-    along = {field.name: field.axes for field in interface.fields if not isinstance(field, Range)}
-    data = data.including(known)
+    fields = [field for field in interface.fields if not isinstance(field, Range)]
+    along = {field.name: field.axes for field in fields}
+    into = {field.name: field.into for field in fields if isinstance(field, Positions | Categories)}
     along |= {
         name: tuple(dim.root.name for dim in (model.inputs.get(name) or model.variables[name]).dims) for name in known
     }
+    if any(data[field.name].keys for field in fields if field.name in data):
+        ordered = arranged(interface.fields, interface.axes, data.including(known))[0]
+        data = data.overlaid(ordered).including({name: known[name] for name in known.keys() - ordered.keys()})
+    else:
+        data = data.including(known)
     columns = {name: _trimmed(data[name], axes, growth, steps) for name, axes in along.items()}
-    labels = lengths[time].labels if time else None
-    first_label = before.first_label if before else labels[0] if labels and isinstance(labels[0], int) else None
-    extents = {name: (each.length, each.labels) for name, each in lengths.items() if name not in growth.axes}
-    elapsed = before.elapsed + steps - growth.window if before else steps
-    observed = tuple(dict.fromkeys([*posterior.observed, *(before.observed if before else ())]))
+    passing = growth.axes | {field.axes[1] for field in fields if isinstance(field, Ragged)}
+    kept = {
+        name: Kept(each.length, each.labels, None if each.index is None else list(each.index))
+        for name, each in lengths.items()
+        if name not in passing
+    }
     blocks = tuple(_Carrier(posterior, model, growth, columns).blocks())
     if before:
-        columns, along = before.columns | columns, before.along | along
-    return State(growth, elapsed, first_label, columns, along, observed, extents, blocks)
+        columns, along, into = before.columns | columns, before.along | along, before.into | into
+    clocks = before.clocks if before else {axis: Clock.of(lengths[axis]) for axis in growth.indices.values()}
+    return State(growth, clocks, columns, along, into, kept, blocks)
 
 
 def _trimmed(column: Column, axes: tuple[str, ...], growth: Growth, steps: int) -> Column:
     if growth.axes.isdisjoint(axes):
-        return replace(
-            column,
-            values=column.values.copy(),
-            keys=tuple(map(list, column.keys)) if column.keyed or _is_named(column) else (),
-        )
+        return replace(column, values=column.values.copy(), keys=(), keyed=False, aligned=True)
     if column.row_lengths is not None:
         return Column(np.zeros((0, 0), column.values.dtype))
     key = tuple(
@@ -83,10 +101,6 @@ def _trimmed(column: Column, axes: tuple[str, ...], growth: Growth, steps: int) 
         for axis in axes
     )
     return Column(column.values[key].copy())
-
-
-def _is_named(column: Column) -> bool:
-    return any(type(keys).__name__ != "RangeIndex" for keys in column.keys)
 
 
 class _Carrier:

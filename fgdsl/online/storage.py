@@ -9,6 +9,7 @@ import zipfile
 import zlib
 from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from fgdsl.files.text import PathLike, write_bytes
 
 VERSION = 1
 _TIMES = {"datetime": datetime.datetime, "date": datetime.date}
+_SPANS = ("Period", "Timedelta")  # of pandas
 _CONTAINERS = {"tuple": tuple, "frozenset": frozenset}
 
 
@@ -42,6 +44,8 @@ def save(path: PathLike, kind: str, content: Any) -> None:
         for name, own in _TIMES.items():
             if isinstance(value, own):
                 return {name: value.isoformat()}
+        if type(value).__name__ in _SPANS:
+            return {"pandas": [type(value).__name__, str(value), getattr(value, "freqstr", None)]}
         if value is None or isinstance(value, str | int | float):
             return value
         items = [plain(item) for item in value]
@@ -66,6 +70,8 @@ def load(path: PathLike, kind: str, records: tuple[type, ...] = ()) -> Any:
                 return np.array(restored(items), object).reshape(shape)
             case {"record": name, "fields": own}:
                 return classes[name](**{key: restored(item) for key, item in own.items()})
+            case {"pandas": [name, text, frequency]} if name in _SPANS:
+                return getattr(import_module("pandas"), name)(text, frequency)
             case {"dict": pairs}:
                 return dict(restored(pairs))
             case dict():

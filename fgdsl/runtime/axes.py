@@ -24,7 +24,8 @@ class Axis:
     at_least: int = 0
     chain: bool = False  # it is subscripted with a shift, so its order matters
     labels: tuple[Any, ...] | None = None
-    origin: int | None = None  # the steps before its first, where a chain goes on from an earlier run
+    origin: int | None = None  # the steps before its first, where it goes on from an earlier run
+    index: Labels | None = None  # the pandas index that it had there
 
 
 class Extent:
@@ -33,7 +34,7 @@ class Extent:
     def __init__(self, name: str, axis: Axis) -> None:
         self.name, self.chain, self._origin = name, axis.chain, axis.origin
         self.labels: Labels | None = list(axis.labels) if axis.labels else None
-        self.index: Any = None  # or else the pandas index of the data along it
+        self.index: Any = axis.index  # or else the pandas index of the data along it
         self.declared = axis.labels is not None
         self.positional = True  # a plain array along it has an unmistakable order
         self._exact = None if axis.length is None else (axis.length, f"the model gives it length {axis.length}")
@@ -90,6 +91,10 @@ class Extent:
         return Axis(
             self.length, 0, self.chain, tuple(self.labels) if self.declared and self.labels else None, self._origin
         )
+
+    def elapsed(self) -> int:
+        """What to add to a position, where the model computes a subscript from the index."""
+        return self._origin or 0
 
     def origin(self) -> int:
         """What to add to a position, where the model computes with the index."""

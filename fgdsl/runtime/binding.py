@@ -16,6 +16,13 @@ from fgdsl.runtime.fields import Categories, Field, Observed, Positions, Ragged,
 
 def bind(fields: Sequence[Field], axes: Mapping[str, Axis], data: Data) -> tuple[list[Any], Lengths]:
     """The decoded value of each field that is not a `Range`, and the axes' extents."""
+    columns, lengths = arranged(fields, axes, data)
+    values = [(field, field.decode(columns[field.name], lengths)) for field in fields]
+    return [value for field, value in values if not isinstance(field, Range)], lengths
+
+
+def arranged(fields: Sequence[Field], axes: Mapping[str, Axis], data: Data) -> tuple[dict[str, Column], Lengths]:
+    """Each field's column, in the order of its axes."""
     require(data, (field.name for field in fields))
     columns = {field.name: _fitted(field, data[field.name]) for field in fields}
     lengths = Lengths({name: Extent(name, axis) for name, axis in axes.items()})
@@ -33,8 +40,7 @@ def bind(fields: Sequence[Field], axes: Mapping[str, Axis], data: Data) -> tuple
             shape = column.values.shape
             size = f"length {shape[0]}" if len(shape) == 1 else f"shape {shape}"
             lengths[axis].exactly(shape[number], f"{field.name} has {size}")
-    values = [(field, field.decode(columns[field.name], lengths)) for field in fields]
-    return [value for field, value in values if not isinstance(field, Range)], lengths
+    return columns, lengths
 
 
 def require(data: Data, names: Iterable[str]) -> None:
@@ -126,6 +132,12 @@ def _pair_indexes(fields: Sequence[Field], columns: dict[str, Column], lengths: 
         extent.index = order
 
 
+def own_keys(column: Column, number: int) -> Any:
+    """The keys along one of its axes, unless they only count."""
+    keys = column.keys[number] if number < len(column.keys) else None
+    return None if keys is None or _counted(keys) else keys
+
+
 def _are_rearranged(first: Any, *others: Any) -> bool:
     return all(first.is_unique and len(other) == len(first) and first.isin(other).all() for other in others)
 
@@ -139,10 +151,10 @@ def _counted(keys: Any) -> bool:
 
 def _aligned(field: Field, column: Column, number: int, extent: Extent) -> Column:
     """The column with its axis `number` in the order of the extent's labels."""
-    keys = column.keys[number] if number < len(column.keys) else None
-    if extent.labels is None or column.aligned or (extent.positional and (keys is None or _counted(keys))):
+    keys = own_keys(column, number)
+    if extent.labels is None or column.aligned or (extent.positional and keys is None):
         return column
-    if keys is None or _counted(keys):
+    if keys is None:
         raise DataError(
             f"{field.name} lies along {extent.name}, which has labels ({extent.labels[0]!r}, ...), so its order is "
             "unclear; pass it as a dict or a Series by label"

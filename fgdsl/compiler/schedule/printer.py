@@ -240,8 +240,8 @@ class Printer:
                 return self._array(expr, expr.value.values)
             case "text":
                 return f"checks.label({quoted(expr.value)}, {self.code(args[0])}, {quoted(args[0].value)})"
-            case "origin":
-                return f"lengths[{quoted(expr.value.root.name)}].origin()"
+            case "origin" | "elapsed":
+                return f"lengths[{quoted(expr.value.root.name)}].{op}()"
             case "tangent":
                 return context.curves.tangent(self, args[0])
             case "rule":

@@ -77,8 +77,9 @@ class Checker:
                 if elements.base.op == "input":
                     self.inputs[elements.base.value].as_number = True
                 name = split(node)[0]
-                if name in self.columns and not self._depth:
-                    return apply("+", elements, Expr("origin", value=self.indices[name]), span=node.span)
+                if name in self.columns:
+                    before = Expr("elapsed" if self._depth else "origin", value=self.indices[name])
+                    return apply("+", elements, before, span=node.span)
                 return self.variables[name].value_of(elements) if name in self.variables else elements
             case Call():
                 return self._call(node)

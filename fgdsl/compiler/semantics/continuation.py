@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
-from fgdsl.compiler.semantics.expressions import Expr, Index, apply, number
+from fgdsl.compiler.semantics.expressions import Dim, Expr, Index, Plate, apply, number
 from fgdsl.compiler.semantics.model import Relation, TypedModel
 from fgdsl.compiler.semantics.request import Sequel
 from fgdsl.errors import ModelError
@@ -18,10 +19,14 @@ class Growth:
     time: str | None
     window: int  # steps
     lagged: frozenset[str]  # the variables that a later step reads
+    indices: dict[str, str]  # those whose positions count on from run to run, with their axes
 
     @property
     def axes(self) -> set[str]:
         return {*self.rows, *filter(None, [self.time])}
+
+    def window_of(self, axis: str) -> int:
+        return self.window if axis == self.time else 0
 
 
 def growth_of(model: TypedModel) -> Growth:
@@ -45,7 +50,60 @@ def growth_of(model: TypedModel) -> Growth:
             window, lagged = max(window, reach.value), lagged | (relation.reads if reach.value else set())
     for _ in model.abbreviations:
         lagged.update(*(r.reads for r in model.relations if r.name in lagged & model.abbreviations))
-    return Growth(rows, time, window, frozenset(lagged))
+    axes = {*rows, *filter(None, [time])}
+    repeated = _repeated(model, axes)
+    for relation in repeated:
+        if part := next(relation.value.parts(lambda part: _reaches_across(part, axes)), None):
+            hint = "Give it as an input, or add the new rows to the data, with missing observations, and infer again."
+            message = f"this reads rows of {' and '.join(sorted(axes))} that are not kept, so none can be appended"
+            raise ModelError(message, part.span or relation.source.span, hint)
+    counted = {time, *(model.indices[name].root.name for r in repeated for name in _computed_with(r.value))} & axes
+    indices = {name: dim.root.name for name, dim in model.indices.items() if dim.root.name in counted}
+    return Growth(rows, time, window, frozenset(lagged), indices)
+
+
+def _repeated(model: TypedModel, axes: Collection[str]) -> list[Relation]:
+    """The statements that hold for each new row, with the equations that they read."""
+    found = [r for r in model.relations if any(index.dim.root.name in axes for index in r.plate)]
+    for relation in found:
+        found += [
+            r
+            for r in model.relations
+            if r.kind == "=" and r.name in relation.reads and r not in found and not _starts_chain(r, axes)
+        ]
+    return found
+
+
+def _starts_chain(relation: Relation, axes: Collection[str]) -> bool:
+    assert relation.target
+    pairs = zip(relation.target.positions, relation.target.base.shape, strict=False)
+    return any(dim.root.name in axes for _, dim in pairs)
+
+
+def _reaches_across(expr: Expr, axes: Collection[str]) -> bool:
+    """Whether it takes in all of an axis, or a place on it that does not move with the index."""
+
+    def count(shape: Collection[Dim]) -> int:
+        return sum(dim.root.name in axes for dim in shape)
+
+    if expr.op == "length":
+        return bool(count([expr.value]))
+    if expr.op == "subscript":
+        return any(
+            count([dim]) and (place.op == "position" or place.variables or not (place.indices or count(place.shape)))
+            for place, dim in zip(expr.positions, expr.base.shape, strict=False)
+        )
+    return any(count(arg.shape) > count(expr.shape) for arg in expr.args)
+
+
+def _computed_with(expr: Expr) -> Iterator[str]:
+    """The indices that serve as numbers, and not just as subscripts."""
+    if expr.op == "index":
+        yield expr.value
+    elif expr.op not in ("shift", "range", "within", "ragged", "mask"):
+        for arg in expr.args:
+            if not (expr.op == "subscript" and arg.op == "index"):
+                yield from _computed_with(arg)
 
 
 def _refuse_joint_rows(model: TypedModel, relation: Relation, rows: tuple[str, ...]) -> None:
@@ -60,6 +118,7 @@ def _refuse_joint_rows(model: TypedModel, relation: Relation, rows: tuple[str, .
 def continued(model: TypedModel, sequel: Sequel) -> TypedModel:
     """Its chain begins with the old window. What is carried is flat here, and gets its belief from the past."""
     carried = {name for block in sequel.blocks for name in block}
+    grown = {axis: (old, new) for axis, old, new in sequel.grown}
     for dim in (dim for dim in model.dims if dim.name in sequel.axes):
         dim.sizes, dim.at_least, dim.from_data = [], 0, True
 
@@ -76,7 +135,8 @@ def continued(model: TypedModel, sequel: Sequel) -> TypedModel:
         if any(index.dim.root.name in sequel.axes for index in relation.plate):
             return True
         if relation.target is None or relation.name in carried:
-            return relation.name in sequel.grown
+            dims = (*(index.dim for index in relation.plate), *(relation.target.shape if relation.target else ()))
+            return any(dim.root.name in grown for dim in dims)
         if model.variables[relation.name].observed:
             return relation.name in sequel.given
         own = relation.target.shape
@@ -88,7 +148,16 @@ def continued(model: TypedModel, sequel: Sequel) -> TypedModel:
         is_time = index.dim.root.name == sequel.time
         return index._replace(start=apply("-", number(sequel.window), index.margin)) if is_time else index
 
-    relations = tuple(replace(r, plate=tuple(map(after_window, r.plate))) for r in model.relations if holds(r))
+    def plates(relation: Relation) -> Iterator[Plate]:
+        """A whole plate's definition is masked at run time, where it meets what is carried."""
+        plate = relation.plate
+        is_masked = relation.target is not None and all(index.is_whole for index in plate)
+        is_kept = relation.target is None or relation.name in carried
+        if is_kept and not is_masked and not any(index.dim.root.name in sequel.axes for index in plate):
+            return _new_turns(plate, grown)
+        return iter([tuple(map(after_window, plate))])
+
+    relations = tuple(replace(r, plate=plate) for r in model.relations if holds(r) for plate in plates(r))
     kept = carried | {relation.name for relation in relations}
     while lost := {
         r.name for r in relations if r.target and any(n not in kept and _is_open(model, n) for n in r.reads)
@@ -100,6 +169,17 @@ def continued(model: TypedModel, sequel: Sequel) -> TypedModel:
         if name in kept or not _is_open(model, name)
     }
     return replace(model, variables=variables, relations=relations)
+
+
+def _new_turns(plate: Plate, grown: dict[str, tuple[int, int]]) -> Iterator[Plate]:
+    """Plates that together hold each turn that the earlier run lacked."""
+    for place, index in enumerate(plate):
+        if index.dim.root.name in grown:
+            old, new = grown[index.dim.root.name]
+            start = apply("max", index.start, apply("-", number(old), index.margin))
+            yield (*plate[:place], index._replace(start=start), *plate[place + 1 :])
+            within_old = index._replace(margin=apply("+", index.margin, number(new - old)))
+            plate = (*plate[:place], within_old, *plate[place + 1 :])
 
 
 def _is_open(model: TypedModel, name: str) -> bool:

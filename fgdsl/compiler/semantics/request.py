@@ -19,7 +19,7 @@ class Sequel:
     time: str | None
     window: int
     blocks: tuple[tuple[str, ...], ...]  # the variables that are carried together
-    grown: frozenset[str]  # those of them that have new elements
+    grown: tuple[tuple[str, int, int], ...]  # the kept axes that gain elements, with their old and new lengths
     given: frozenset[str]  # the variables that the new data observes
     constrains: bool  # constraints count, as they do in an update and not in a prediction
 
