@@ -20,7 +20,7 @@ from fgdsl.runtime import ep
 from fgdsl.runtime.options import Options
 
 SHRINKINGS = 60
-WEAKENED, SHARE_WEAKENED = 0.1, 0.25
+WEAKENED, SHARE_WEAKENED = 0.1, 0.1
 
 
 class _Guide:
@@ -37,9 +37,8 @@ class _Guide:
         self.sites, self.draws, self.centre = sampler.sites, sampler.draws(rng), sampler.mean() if plan.ports else {}
 
     def log_sites(self, at: dict[Port, Floats]) -> float:
-        return float(
-            sum(u @ (self.sites[port].weighted_mean - self.sites[port].precision * u / 2) for port, u in at.items())
-        )
+        sites = self.sites
+        return sum(u.dot(sites[p].weighted_mean) - u.dot(sites[p].precision * u) / 2 for p, u in at.items())
 
 
 class Ellipses:
@@ -56,6 +55,7 @@ class Ellipses:
         self._guides: dict[float, _Guide] = {}
         self._sites: list[Site] = []
         self._by_name: dict[str, Floats] = {}
+        self._at: dict[Port, Floats] = {}  # the present state's projections
         self.log_factors = math.nan  # at the present state, unless they may have changed since
 
     def held(self, plan: Plan) -> Values:
@@ -73,7 +73,7 @@ class Ellipses:
         plan, rng = loop.plan, self.rng
         guide = self._guide(plan, WEAKENED if rng.random() < SHARE_WEAKENED else 1.0)
         current, other = self.held(plan) if self._by_name else guide.centre, next(guide.draws)
-        at = loop.projections(current)
+        at = self._at or loop.projections(current)
         if math.isnan(self.log_factors):
             self.log_factors = yield from loop.weigh(at)
         level, angle = self.log_factors - guide.log_sites(at) - rng.exponential(), rng.uniform(0, 2 * math.pi)
@@ -86,11 +86,12 @@ class Ellipses:
                 break
             low, high = (angle, high) if angle < 0 else (low, angle)
             angle = rng.uniform(low, high) * (turn < SHRINKINGS - 1)
+        self._at = at
         return self._keep(new)
 
     def _guide(self, plan: Plan, strength: float) -> _Guide:
         if plan is not self._plan:
-            self._plan, self._guides = plan, {}
+            self._plan, self._guides, self._at = plan, {}, {}
         if strength not in self._guides:
             self._guides[strength] = _Guide(plan, [Site(strength * a, strength * b) for a, b in self._sites], self.rng)
         return self._guides[strength]
