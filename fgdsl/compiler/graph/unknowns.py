@@ -73,6 +73,7 @@ def find_unknowns(model: TypedModel, query: Collection[str], maximise: bool) -> 
         return {name for layer in nx.bfs_layers(parents, list(names)) for name in layer}
 
     evidence = {name for name, variable in variables.items() if variable.observed or variable.declared}
+    evidence -= model.forecast
     evidence.update(*(relation.reads for relation in model.relations if relation.target is None))
     if maximise:  # every random variable is part of the best configuration
         evidence.update(name for name in variables if name not in model.abbreviations)

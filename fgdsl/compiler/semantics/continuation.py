@@ -168,7 +168,9 @@ def continued(model: TypedModel, sequel: Sequel) -> TypedModel:
         for name, variable in model.variables.items()
         if name in kept or not _is_open(model, name)
     }
-    return replace(model, variables=variables, relations=relations)
+    read = set().union(*(relation.reads for relation in relations))
+    forecast = frozenset(name for name in read - carried - sequel.given if variables[name].gaps)
+    return replace(model, variables=variables, relations=relations, forecast=forecast)
 
 
 def _new_turns(plate: Plate, grown: dict[str, tuple[int, int]]) -> Iterator[Plate]:

@@ -42,7 +42,7 @@ def _require_learnable(model: TypedModel, name: str) -> None:
         raise ModelError(f"learn names {name}, which is a variable and no input", model.variables[name].span, hint)
     if name not in model.inputs:
         match = closest(name, model.inputs)
-        hint = f"Did you mean {match}?" if match else f"Its inputs are {', '.join(model.inputs) or 'none'}."
+        hint = f"Did you mean {match}?" if match else "List inputs, or names with a default, as in learn=['q', 'r']."
         raise ModelError(f"learn names {name!r}, which is no input of the model", hint=hint)
 
     def is_whole(part: Expr) -> bool:

@@ -96,3 +96,4 @@ class TypedModel:
     ranges: dict[str, int]  # the indices that the data sizes or labels by name, with the rank of that data
     abbreviations: frozenset[str]  # variables that only name an expression
     dims: tuple[Dim, ...]  # one root each, with distinct names
+    forecast: frozenset[str] = frozenset()  # observed only in an earlier run, and so no evidence in this one
