@@ -9,6 +9,7 @@ import numpy as np
 
 from fgdsl.alternation.pinning import PointLoop, pinned
 from fgdsl.arrays import Floats, Shape
+from fgdsl.fitting import points
 from fgdsl.regions import discrete
 from fgdsl.regions.discrete.factors import Elements
 from fgdsl.regions.gaussian.belief import Improper
@@ -23,6 +24,7 @@ from fgdsl.runtime.options import Options
 from fgdsl.runtime.results import Discrete, Mode, Posterior, chosen
 
 BLURS = 10.0 ** -np.arange(1, 12)  # in units of each projection's posterior variance
+NO_MODE = "collapses, and the density grows without bound: there is no mode. Use infer."
 NEWTON_STEPS, HALVINGS = 30, 40
 
 
@@ -107,7 +109,8 @@ def result(posterior: Posterior) -> Mode:
         {name: belief.along for name, belief in posterior.items()},
         normalised=posterior.normalised,
     )
-    for part in ("converged", "iterations", "back_ends", "history", "remarks"):
+    for part in ("converged", "iterations", "back_ends", "history"):
         setattr(mode, part, getattr(posterior, part))
+    mode.remarks = [remark.replace(points.COLLAPSE, NO_MODE) for remark in posterior.remarks]
     mode.approximations = ["The maximum is found by ascent, so it may be a local one."]
     return mode

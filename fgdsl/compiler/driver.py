@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -23,7 +24,7 @@ from fgdsl.compiler.semantics.model import TypedModel
 from fgdsl.compiler.semantics.names import Names
 from fgdsl.compiler.semantics.signature import Signature
 from fgdsl.compiler.semantics.statements import type_model
-from fgdsl.compiler.sequential.roles import assign, has_chain, is_asked, is_open, is_switching
+from fgdsl.compiler.sequential.roles import assign, has_chain, is_asked, is_folded, is_open, is_switching
 from fgdsl.compiler.sequential.scheduler import schedule_chain
 from fgdsl.compiler.sequential.stages import stages
 from fgdsl.errors import ModelError, closest
@@ -67,6 +68,9 @@ def compile_model(names: Names, signature: Signature, request: Request, options:
         return step_by_step()
     try:
         unknowns, nodes = treat(model, query, request)
+        if is_open(request) and is_folded(unknowns, nodes):
+            with suppress(ModelError):
+                return step_by_step()
         if not (is_open(request) and is_switching(unknowns, nodes)):
             return compiled(unknowns, nodes, schedule)
     except ModelError:

@@ -25,6 +25,7 @@ DEPTH = 15.0  # nodes whose log weight is this far below the top are the last
 STRETCH = 3.0  # deviations over which the grid is nearly even
 AGREEMENT = 0.02  # between a grid and its every second node; the finer one errs by about its square
 APART = 3.0  # deviations, beyond which a second peak gets a grid of its own
+UNDERFLOW = -700.0  # a log weight that ends below this has met no bound
 HALVINGS, MOST_NODES, MOST_PEAKS = 3, 5000, 4
 _SCAN = np.array([-14, -10, -7, -5, -3.5, -2, -1, 0, 1, 2, 3.5, 5, 7, 10, 14])
 
@@ -33,14 +34,40 @@ class Scalar(NamedTuple):
     name: str
     values: str = "real"  # or "positive", or "probability"
     fewest: int = 0  # nodes along it
+    origin: float = 0.0
+    unit: float = 1.0
 
     def value(self, free: Any) -> Any:
-        return {"real": np.positive, "positive": np.exp, "probability": special.expit}[self.values](free)
+        bound = {"real": np.positive, "positive": np.exp, "probability": special.expit}[self.values]
+        return self.origin + self.unit * bound(free)
 
     def log_slope(self, free: float) -> float:
-        return {"real": 0.0, "positive": free, "probability": -abs(free) - 2 * np.log1p(np.exp(-abs(free)))}[
-            self.values
-        ]
+        own = {"real": 0.0, "positive": free, "probability": -abs(free) - 2 * np.log1p(np.exp(-abs(free)))}
+        return own[self.values] + np.log(abs(self.unit))
+
+    def within(self, log_weight: Callable[[Floats], Floats]) -> Scalar:
+        """In log units from a bound of this weight's support, or in logit units between two."""
+        sizes = np.geomspace(1e-12, 1e12, 100_000)
+        places = np.concatenate([-sizes[::-1], [0], sizes])
+        logs = np.broadcast_to(log_weight(places), places.shape)
+        inside = np.flatnonzero(logs > -np.inf)
+
+        def bound(last: int, beyond: int) -> float | None:
+            if not 0 <= beyond < len(places) or logs[last] < UNDERFLOW:
+                return None
+            ends = places[[last, beyond]]
+            for _ in range(64):
+                ends[int(not log_weight(ends.mean(keepdims=True)) > -np.inf)] = ends.mean()
+            return float(ends[0])
+
+        if not len(inside):
+            return self
+        low, high = bound(inside[0], inside[0] - 1), bound(inside[-1], inside[-1] + 1)
+        if low is not None and high is not None:
+            return self._replace(values="probability", origin=low, unit=high - low)
+        if low is not None:
+            return self._replace(values="positive", origin=low)
+        return self if high is None else self._replace(values="positive", origin=high, unit=-1.0)
 
 
 class _Node(NamedTuple):
@@ -218,6 +245,9 @@ class Integral:
         mixed.approximations.append(
             f"{names} {'is' if len(self.axes) == 1 else 'are'} integrated on a grid of {len(nodes)} points."
         )
+        if not self.converged:
+            remark = f"The grid of {names} is not resolved: the posterior has a jump, a sharp ridge or many modes."
+            mixed.remarks = [*mixed.remarks, remark]
         mixed.log_evidence, mixed.converged = self.objective, mixed.converged and self.converged
         return mixed
 
@@ -231,6 +261,10 @@ def _quantiles(axis: Scalar, free: Floats, weights: Floats) -> Callable[[float],
         bends = np.gradient(mass) / 12 if len(mass) > 1 else 0  # Euler and Maclaurin's correction
         scores = special.ndtri((np.cumsum(mass) - mass / 2 - bends).clip(1e-15, 1 - 1e-15))
         scores, kept = np.unique(np.maximum.accumulate(scores), return_index=True)
-        return axis.value(PchipInterpolator(scores, places[kept])(np.clip(special.ndtri(share), scores[0], scores[-1])))
+        return axis.value(
+            PchipInterpolator(scores, places[kept])(
+                np.clip(np.sign(axis.unit) * special.ndtri(share), scores[0], scores[-1])
+            )
+        )
 
     return quantile

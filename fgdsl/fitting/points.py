@@ -20,6 +20,7 @@ Chart = Callable[[Any], Any]
 FEW = 1e-10  # a weight below it is no evidence
 FAINT = 0.1  # a message to a scale's log that is smaller comes from no whole observation
 FAR = 1e6  # a collapsing scale has moved further than this from its start
+COLLAPSE = "is collapsing onto a few observations, where the evidence has no maximum; give it a prior."
 VANISHED = 1e-28  # a share of its start
 LONGEST_LEAP = 5.0  # the factor by which extrapolation may change a scale
 
@@ -236,7 +237,7 @@ def _is_deficient(matrix: Floats) -> bool:
 
 
 def _collapse(name: str) -> str:
-    return f"{name} is collapsing onto a few observations, where the evidence has no maximum; give it a prior."
+    return f"{name} {COLLAPSE}"
 
 
 def _slope(messages: Messages, statistic: Statistic) -> Any:

@@ -59,14 +59,21 @@ class Interface:
             labels = [each.labels for each in lengths.along(*field.axes)]
             result.params[field.name] = data.keyed_like(field.name, result.params[field.name], labels)
         if not result.converged:
-            remedy = "draws" if getattr(result, "draws", None) else "max_iterations"
-            message = f"stopped after {result.iterations} iterations without converging; raise {remedy}"
-            warnings.warn(message, ConvergenceWarning, stacklevel=_depth_of_caller())
+            warnings.warn(_why_not_converged(result, settings), ConvergenceWarning, stacklevel=_depth_of_caller())
         return result
 
 
 def interface(**description: Any) -> Callable[[Callable[..., Result[Any]]], Interface]:
     return lambda function: Interface(function, **description)
+
+
+def _why_not_converged(result: Result[Any], options: Options) -> str:
+    stopped = f"stopped after {result.iterations} iterations without converging"
+    if getattr(result, "draws", None):
+        return f"{stopped}; raise draws"
+    if result.iterations >= (options.max_fit_iterations if len(result.history) > 1 else options.max_iterations):
+        return f"{stopped}; raise max_iterations"
+    return " ".join(["did not converge.", *result.remarks]) if result.remarks else stopped
 
 
 def _depth_of_caller() -> int:

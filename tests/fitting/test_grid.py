@@ -124,3 +124,49 @@ def test_nodes_whose_loop_diverges_do_not_attract_the_grid():
     weights = special.softmax(logs + sum(stats.t.logpdf(v, 4, a + b * u, s) for u, v in zip(x, y, strict=True)))
     assert post.converged
     assert [post["b"].mean, post["s"].mean] == pytest.approx([np.sum(weights * b), np.sum(weights * s)], abs=0.03)
+
+
+@fgdsl.node()
+class Ramp(fgdsl.Law):
+    low: float
+    high: float
+
+    def log_density(self, value):
+        return np.log(2 * (value - self.low) / (self.high - self.low) ** 2 * (self.low <= value) * (value <= self.high))
+
+
+@pytest.mark.parametrize(
+    ("prior", "low", "high", "density"),
+    [
+        ("s ~ Ramp(0, 3)", 0, 3, lambda s: np.log(2 * s / 9)),
+        ("s ~ Ramp(100, 101)", 100, 101, lambda s: np.log(2 * (s - 100))),
+        ("s ~ Normal(0, 4); constrain s > 2", 2, 20, stats.norm(0, 2).logpdf),
+    ],
+)
+def test_a_scale_with_a_bounded_prior(prior, low, high, density):
+    y, cell = np.array([1.0, -2, 0.5, 3]), (high - low) / 5000
+    post, s = fgdsl.parse(f"{prior}; y[i] ~ Normal(0, sd=s)").infer({"y": y}), np.arange(low + cell / 2, high, cell)
+    check(post, density(s) + stats.norm.logpdf(y[:, None], 0, s).sum(axis=0), cell, s=s)
+    assert low < post["s"].interval(0.9)[0] < post["s"].mean < post["s"].interval(0.9)[1] < high
+
+
+def test_warnings_name_the_cause_where_iterations_cannot_help():
+    with pytest.warns(fgdsl.ConvergenceWarning, match="tau collapses.*no mode. Use infer.$"):
+        fgdsl.load("models/eight_schools.fg").most_probable({"y": Y, "se": SE})
+    with pytest.warns(fgdsl.ConvergenceWarning, match="grid of h is not resolved"):
+        fgdsl.parse("h ~ Gamma(shape=1, rate=0.01); y[i] ~ Ramp(0, h)").infer({"y": [1, 5, 3]})
+    with pytest.warns(fgdsl.ConvergenceWarning, match="raise max_iterations"):
+        fgdsl.parse("b ~ Normal(0, 9); y[i] ~ Probit(b)").infer({"y": [1, 1, 0, 1]}, max_iterations=1)
+
+
+def test_a_chain_seen_through_a_square_keeps_both_signs():
+    text = "x[0] ~ Normal(0, 1); x[t] ~ Normal(0.9 * x[t-1] + 0.1, 0.3); y[t] ~ Normal(x[t]^2, 0.3)"
+    y, x = np.array([2.0, 3, 2.5, 4, 3, 2]), np.linspace(-5, 5, 400)
+    forward = stats.norm.pdf(x) * stats.norm.pdf(y[0], x**2, 0.3**0.5)
+    for seen in y[1:]:
+        forward = forward @ stats.norm.pdf(x, 0.9 * x[:, None] + 0.1, 0.3**0.5) * stats.norm.pdf(seen, x**2, 0.3**0.5)
+    mean, square = (np.average(x**power, weights=forward) for power in (1, 2))
+    post = fgdsl.parse(text).infer({"y": y})["x"]
+    assert (post.mean[-1], post.sd[-1]) == pytest.approx((mean, np.sqrt(square - mean**2)), abs=0.15)
+    with_ep = fgdsl.parse(text).compile({"y": y}, factorize="x")
+    assert "of which one is kept" in with_ep.source

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import combinations
 
-from fgdsl.compiler.graph.bends import bends
+from fgdsl.compiler.graph.bends import bends, ranged
 from fgdsl.compiler.graph.classify import classify
 from fgdsl.compiler.graph.enumerable import enumerable
 from fgdsl.compiler.graph.nodes import Node, Site, Table, Tie
@@ -119,7 +119,7 @@ def _treat(model: TypedModel, query: Collection[str], request: Request) -> Treat
     ]
     refusals = []
 
-    def first(tangents: bool, allows_bends: bool) -> Treated | None:
+    def first(tangents: bool, is_lenient: bool) -> Treated | None:
         second_best = None
         for names in choices:
             try:
@@ -127,7 +127,7 @@ def _treat(model: TypedModel, query: Collection[str], request: Request) -> Treat
             except ModelError as error:
                 refusals.append(error)
                 continue
-            if not allows_bends and any(bends(*treated)):
+            if not is_lenient and (any(bends(*treated)) or ranged(*treated)):
                 continue
             if second_best is None and (
                 maximise or request.online or set(_overconfident(*treated)).isdisjoint(candidates)
@@ -144,7 +144,7 @@ def _treat(model: TypedModel, query: Collection[str], request: Request) -> Treat
     bent = list(bends(*chosen))
     if any(is_reshaped for _, is_reshaped in bent):
         return first(False, False) or first(True, False) or chosen
-    if any(node.plate for node, _ in bent) and not request.online:
+    if (ranged(*chosen) or any(node.plate for node, _ in bent)) and not request.online:
         return first(False, False) or chosen
     return chosen
 

@@ -7,13 +7,15 @@ from textwrap import indent
 
 import networkx as nx
 
+from fgdsl.compiler.graph.bends import may_be_bounded
 from fgdsl.compiler.graph.nodes import Gaussian, Node, Prediction, Site, Table, Tie
 from fgdsl.compiler.graph.unknowns import FAMILIES
 from fgdsl.compiler.schedule.context import Context
 from fgdsl.compiler.schedule.outputs import Outputs
 from fgdsl.compiler.schedule.printer import Printer, quoted
 from fgdsl.compiler.schedule.steps import FUNCTION
-from fgdsl.compiler.semantics.expressions import is_truth
+from fgdsl.compiler.semantics.expressions import add_up, is_truth
+from fgdsl.compiler.semantics.learned import inputs_in
 from fgdsl.errors import ModelError
 from fgdsl.message_types import Grid
 
@@ -121,4 +123,20 @@ def _grid(context: Context, factors: Sequence[Node]) -> Iterator[str]:
         is_compared = any(name in truth.variables for truth in truths)
         fewest = context.request.having(Grid).get(name, Grid()).points or FINE_GRIDS[len(gridded)] * is_compared
         values = quoted(context.model.variables[name].values)
-        yield f"Scalar({quoted(name)}, {values}{f', fewest={fewest}' * bool(fewest)})"
+        yield f"Scalar({quoted(name)}, {values}{f', fewest={fewest}' * bool(fewest)}){_support(context, factors, name)}"
+
+
+def _support(context: Context, factors: Sequence[Node], name: str) -> str:
+    """The call that keeps a real scalar's grid to where its prior and its constraints give it weight."""
+    variable = context.model.variables[name]
+    if variable.values != "real" or not may_be_bounded(name, context.unknowns) or context.method != "messages":
+        return ""
+    tables = (node.log_weight for node in factors if isinstance(node, Table) and not node.plate)
+    own = [
+        each
+        for each in tables
+        if each.variables == {name} and not (each.shape or context.learned.keys() & inputs_in(each))
+    ]
+    own = [each for each in own if not each.contains(lambda part: part.op == "check" and bool(part.variables))]
+    printer = Printer(context, bound={variable.expr: context.u})
+    return f".within(lambda {context.u}: {printer.code(add_up(own))})" if own else ""

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import networkx as nx
 
+from fgdsl.compiler.graph.bends import bends
 from fgdsl.compiler.graph.nodes import Carried, Gaussian, Node, Potential, Prediction, Site, Table, Tie
 from fgdsl.compiler.schedule import outputs
 from fgdsl.compiler.schedule.context import Context
@@ -36,6 +37,10 @@ def schedule(context: Context, graph: nx.MultiGraph, trimmed: set[str]) -> Sched
     for component in components:
         component.write()
     context.curves.close(not any(region.has_flat for component in components for region in component.reals.regions))
+    for node, _ in bends(context.unknowns, factors) if context.method == "messages" else ():
+        context.notes += [f"{node.label} reads a curve that may give several modes, of which one is kept."] * bool(
+            node.plate
+        )
     result = write_fit(context, factors, answers) if context.has_fit else answers.result()[1]
     if context.unknowns.sampled:
         result = follow(context, result, answers)

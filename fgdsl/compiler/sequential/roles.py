@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from fgdsl.compiler.graph import rewrite
+from fgdsl.compiler.graph.bends import bends
 from fgdsl.compiler.graph.laws import law_of
 from fgdsl.compiler.graph.nodes import Node, Tie
 from fgdsl.compiler.graph.projections import is_affine, projections
@@ -61,6 +62,13 @@ def is_switching(unknowns: Unknowns, nodes: Sequence[Node]) -> bool:
         return False
     chained = all(time_axis(unknowns.variables[name]) is not None for name in unknowns.real)
     return chained and not _obstacle(unknowns)
+
+
+def is_folded(unknowns: Unknowns, nodes: Sequence[Node]) -> bool:
+    """Whether a chain is seen through a function that turns back, so that EP would keep one branch of it."""
+    chained = all(time_axis(unknowns.variables[name]) is not None for name in unknowns.real)
+    has_fit = unknowns.parameters or unknowns.gridded or unknowns.learned
+    return chained and not has_fit and any(node.plate for node, _ in bends(unknowns, nodes))
 
 
 def assign(model: TypedModel, query: Sequence[str], request: Request) -> Roles:
