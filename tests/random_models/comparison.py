@@ -4,6 +4,8 @@ import copy
 import re
 import warnings
 from collections import Counter
+from contextlib import contextmanager, nullcontext, suppress
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -11,6 +13,9 @@ from random_models.generator import RandomModel, element, mentions
 from random_models.oracle import Oracle, Unsuitable, variable_of
 
 import fgdsl
+from fgdsl.regions.discrete import enumeration
+from fgdsl.regions.gaussian import choice
+from fgdsl.regions.gaussian.plan import Plan
 
 TOLERANCE = 1e-8
 AWKWARD = ["lambda", "np", "β", "len", "belief", "plan", "options", "lengths", "max", "u_states", "gaussian", "normal"]
@@ -62,6 +67,24 @@ class Spelling:
             if re.search(r"t-[12][],]", line) and " ~ " in line and not re.search(r"\(t | t /|t[-+]c|:", line):
                 self.lines[n] = re.sub(r"\bt\b([-+]\d)?", lambda t: f"t{int(t[1] or 0) + 1:+}".removesuffix("+0"), line)
 
+    def sliced(self):
+        """Slices take the place of an index, in each statement that is element by element along it."""
+        awkward = "|".join(["sum|dot|xor|in", *(v.name for v in self.model.variables if "k" in v.axes or v.is_leaf)])
+        for n, line in enumerate(self.lines):
+            index, target = self.model.pick("ijt"), re.match(r"\w+", line)[0]
+            position = rf"(?<=[\[ ]){index}([-+]\d)?(?=[],])"
+            shifts, rest = [int(shift or 0) for shift in re.findall(position, line)], re.sub(position, "0", line)
+            has_vectors = re.search(rf"\b({awkward}|{index})\b|[@:]|[ (]\[", rest)
+            is_twice = re.search(rf"\b{index}\b[^ (]*, [^(]*\b{index}\b", line)  # two slices would give two axes
+            if shifts and not (has_vectors or is_twice or mentions(line[len(target) :], target)):
+                start, stop = -min(0, *shifts), self.model.sizes[index] - max(0, *shifts)
+                for shift in shifts:
+                    line = re.sub(position, f"{start + shift}:{stop + shift}", line, count=1)
+                self.lines[n] = line
+        text = "\n".join(line for line in self.lines if not line.startswith("index"))
+        self.lines = [line for line in self.lines if not line.startswith("index") or mentions(text, line.split()[1])]
+        self.data = {name: value for name, value in self.data.items() if mentions(text, name)}
+
     def labelled(self):
         labels = np.array(["north", "east", "south"][: self.model.sizes["j"]])
         columns = [name for name, axis in self.model.into.items() if axis == "j"]
@@ -99,7 +122,7 @@ class Spelling:
         return "\n".join([*self.lines, repr(self.data)])
 
 
-RESPELLINGS = ["renamed", "reordered", "permuted", "labelled", "split", "rescaled", "queried", "advanced"]
+RESPELLINGS = ["renamed", "reordered", "permuted", "labelled", "split", "rescaled", "queried", "advanced", "sliced"]
 
 
 def agree(what, found, expected, scale=1.0):
@@ -204,10 +227,25 @@ def trials(seed):
     yield "infer", spelling, other
 
 
+@contextmanager
+def as_if_large():
+    """Pass over the back ends that only small models get."""
+
+    def choose(form, factorize, filtering, backend):
+        with suppress(fgdsl.InferenceError):
+            if any(variable.time_axis is not None for variable in form.variables) and form.size % 2:
+                return choice.choose(form, factorize, filtering, "chain")
+        return choice.choose(form, factorize, filtering, "sparse")
+
+    with patch.dict(Plan.__init__.__globals__, choose=choose), patch.object(enumeration, "is_small", lambda _: False):
+        yield
+
+
 def outcome(task, spelling, oracle):
     """Whether the run was exact, approximate or refused. A wrong answer fails an assertion."""
+    back_ends = as_if_large() if spelling.model.algebra != "both" and spelling.model.chance(0.5) else nullcontext()
     try:
-        with warnings.catch_warnings(action="ignore", category=fgdsl.ConvergenceWarning):
+        with back_ends, warnings.catch_warnings(action="ignore", category=fgdsl.ConvergenceWarning):
             result = getattr(fgdsl.parse("\n".join(spelling.lines)), task)(
                 spelling.marked(), query=spelling.query, max_iterations=3
             )

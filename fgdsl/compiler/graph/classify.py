@@ -161,7 +161,9 @@ def _robust_prior(relation: Relation, unknowns: Unknowns) -> Node:
 def _not_gaussian(relation: Relation, unknowns: Unknowns) -> ModelError:
     name, kind, span = relation.name, relation.source.kind, relation.source.span
     variable = unknowns.variables[name]
-    if variable.values == "count" or (kind == "=" and not unknowns.discrete.isdisjoint(relation.reads)):
+    is_noisy = any(other.name == name and other.kind == "~" for other in unknowns.relations)
+    is_finite = not is_noisy and unknowns.real.isdisjoint(relation.reads - {name})
+    if variable.values == "count" or (kind == "=" and is_finite and not unknowns.discrete.isdisjoint(relation.reads)):
         return ModelError(f"the states of {name} are not known", span, f"Declare them, as in {name} in 0:K.")
     hint = "A real unknown that others read needs a mean that is linear in each other real unknown, and some noise."
     return ModelError(f"{name} is not linear and Gaussian, which cannot run yet", span, hint)
@@ -176,6 +178,8 @@ def _one_projection(expr: Expr, source: Statement, unknowns: Unknowns) -> tuple[
         raise ModelError(f"the way in which this depends on {listed} cannot run yet", source.span, hint)
     if expr.contains(lambda part: part.op in ("==", "!=") and not unknowns.is_tabular(part) and _has(part, found[0])):
         hint = "Compare with < or >. An equality of linear expressions can stand alone, after constrain."
+        if not unknowns.discrete.isdisjoint(expr.variables):
+            hint = "Compare with < or >. An equation that also reads discrete unknowns needs noise, as in a Normal."
         raise ModelError("a real unknown equals any one value with probability zero", source.span, hint)
     return found[0], expr.replace({found[0]: U})
 

@@ -17,8 +17,8 @@ from fgdsl.rules.plates import MOST_ELEMENTS
 def guard_sizes(context: Context) -> None:
     """An array whose axes all belong to one array of the data needs no check."""
     model, printer = context.model, Printer(context)
-    given = (*model.inputs.values(), *(variable for variable in model.variables.values() if variable.observed))
-    held = [Counter(dim.root for dim in source.dims) for source in given if source.dims]
+    given = [each.dims for each in model.inputs.values()] + [v.dims for v in model.variables.values() if v.observed]
+    held = [Counter(dim.root for dim in dims) for dims in given if dims]
     shapes: dict[str, str] = {}
     for name, dims, span in _arrays(model):
         lengths = [context.length(dim) for dim in dims]

@@ -202,7 +202,7 @@ class _Builder(Transformer_NonRecursive[Token, tuple[Statement, ...]]):
         """`A[i][j]` is `A[i, j]`."""
         base, positions = parts
         if isinstance(base, Subscript) and not any(isinstance(position, Slice) for position in base.positions):
-            base, positions = base.base, base.positions + positions
+            positions, base = base.positions + positions, base.base
         if len(positions) > MOST_AXES:
             raise ModelError(f"an array takes at most {MOST_AXES} subscripts", self.span(meta))
         return Subscript(self.span(meta), base, positions)
