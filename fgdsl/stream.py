@@ -34,7 +34,7 @@ class Stream:
         for name in (name for name in options if name not in _OPTIONS):
             hint = "; learn with infer, and give its params as constants" * (name == "learn")
             raise OptionError(f"a stream takes factorize, resume, {', '.join(_OPTIONS)}, and not {name}{hint}")
-        Options().but(options)
+        Options().but(dict(options))
         self._names, self._request, self._options = names, request, dict(options)
         self._constants = {name: constants[name] for name in constants.names}
         self._state: State | None = None

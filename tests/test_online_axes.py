@@ -112,6 +112,7 @@ def test_a_discrete_chain_that_data_subscripts_gains_steps():
     "index",
     [
         *(pd.date_range("2020-01-01", periods=9, freq=freq) for freq in ("MS", "ME", "QS", "D", "B", "W", "h")),
+        pd.date_range("2020-01-01", periods=9, freq="D", tz="UTC"),
         pd.period_range("2020-01", periods=9, freq="M"),
         pd.Index(range(1990, 2035, 5)),
     ],
@@ -151,6 +152,23 @@ def test_labels_and_positions_do_not_mix():
     for old, new in ((["a", "b"], [1]), ([0, 1], ["b", "a"])):
         with pytest.raises(fgdsl.DataError, match="as it was given then"):
             model.infer({"g": old, "y": Y[:2]}).predict({"g": new})
+
+
+def test_a_new_label_needs_its_inputs():
+    model = fgdsl.parse("u[j] ~ Normal(z[j], 1); y[i] ~ Normal(u[g[i]], 1)")
+    posterior = model.infer({"z": {"c": 5, "b": 0}, "g": ["b", "c"], "y": [0, 5]})
+    assert posterior.predict({"g": ["a", "c"], "z": {"c": 5, "a": 9, "b": 0}})["y"].mean == pytest.approx([9, 5])
+    with pytest.raises(fgdsl.DataError, match="z has no entry for 'a'"):
+        posterior.predict({"g": ["a"]})
+
+
+def test_a_vector_without_an_index_streams_but_has_no_rows_to_predict():
+    model, X = fgdsl.parse("b ~ Normal(0, 100); y ~ Normal(X @ b, 1)"), np.c_[np.ones(7), np.arange(7)]
+    stream, posterior = model.stream(), model.infer({"X": X, "y": Y})
+    stream.update({"X": X[:5], "y": Y[:5]})
+    assert_close(stream.update({"X": X[5:], "y": Y[5:]})["b"], posterior["b"])
+    with pytest.raises(fgdsl.DataError, match="with an index"):
+        posterior.predict({"X": X})
 
 
 def test_observations_are_no_constants():

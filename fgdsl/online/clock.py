@@ -98,9 +98,10 @@ def _rise(labels: Sequence[Any]) -> bool:
 
 
 def _spacing(labels: Sequence[Any]) -> Spacing | None:
-    """Floats round, and clocks change in time zones, so such labels have none."""
+    """Floats round, and clocks change in most time zones, so such labels have none."""
     moments = [*map(_moment, labels)]
-    if isinstance(moments[0], float) or getattr(moments[0], "tzinfo", None):
+    zone = getattr(moments[0], "tzinfo", None)
+    if isinstance(moments[0], float) or (zone and zone.utcoffset(None) is None):
         return None
     for spacing in (_months, _evenly, _weekdays):
         with suppress(AttributeError, TypeError, ValueError, OverflowError):
@@ -121,5 +122,5 @@ def _months(first: datetime, second: datetime, steps: int) -> datetime:
 
 
 def _weekdays(first: datetime, second: datetime, steps: int) -> datetime:
-    day = np.busday_offset(first.date(), steps).item()
+    day: Any = np.busday_offset(first.date(), steps).item()
     return first.replace(day.year, day.month, day.day)

@@ -84,6 +84,11 @@ def _in_order(names: Names, state: State, new: Data) -> Data:
     columns = {name: new[name] for name in new.names if name in state.along}
     if not columns and not any(name in names.indices or name in names.definitions for name in new.names):
         raise DataError(f"the new data gives none of {', '.join([*state.along, *sorted(state.growth.axes)])}")
+    for name in state.along.keys() & names.definitions.keys() - columns.keys() if not state.growth.axes else ():
+        if any(_along(state, new, axis) for axis in state.along[name][:1]):
+            raise DataError(
+                f"the model has {name} as one vector; to predict new rows, write it with an index, {name}[i]"
+            )
     for name, column in columns.items():
         axes = state.along[name]
         if column.rank != len(axes):
@@ -209,8 +214,8 @@ def _axes(interface: Interface, state: State, data: Data, new: Data, carried: se
     for name in subscripts.keys() & new.names.keys() & state.columns.keys():
         had_labels = state.columns[name].labelled
         if new[name].labelled != had_labels and not new[name].missing.all():
-            before, now = ("labels", "numbers") if had_labels else ("positions", "labels")
-            raise DataError(f"{name} held {before} before, and now holds {now}; give it as it was given then")
+            old, given = ("labels", "numbers") if had_labels else ("positions", "labels")
+            raise DataError(f"{name} held {old} before, and now holds {given}; give it as it was given then")
     for name in axes.keys() & state.kept.keys():
         length, labels = state.kept[name].length, state.kept[name].labels
         into = [data[each] for each, axis in state.into.items() if axis == name and each in data]
@@ -220,6 +225,9 @@ def _axes(interface: Interface, state: State, data: Data, new: Data, carried: se
             labels = [*labels, *sorted(strangers, key=str)]
             if axes[name].chain and strangers and labels != sorted(labels):
                 raise DataError(f"{name} is a chain, so new labels must come after {labels[length - 1]!r}")
+            for each in (each for each in data.names if strangers and name in state.along.get(each, ())):
+                if each not in new:
+                    raise DataError(f"{each} has no entry for {labels[length]!r}; give {each} again, for all labels")
             axes[name] = replace(axes[name], labels=tuple(labels), at_least=len(labels))
         elif labels is None and name in subscripts.values():
             length += whole(new[name].values[()], name) if name in new else 0
@@ -233,6 +241,8 @@ def _axes(interface: Interface, state: State, data: Data, new: Data, carried: se
             for column, number in _along(state, new, name):
                 if column.row_lengths is None and (now := column.values.shape[number]) != length:
                     raise DataError(f"the new data has length {now} along {name}, where it had {length}")
+        elif _along(state, new, name):
+            axes[name] = replace(axes[name], at_least=interface.axes[name].at_least)
     for name, clock in state.clocks.items():
         axes[name] = replace(axes[name], origin=clock.elapsed - state.growth.window_of(name))
     return axes
