@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 
 import numpy as np
-from scipy.linalg import blas, lapack, solve_triangular
+from scipy.linalg import blas, lapack
 
 from fgdsl.arrays import Array, Floats, Integers, Mask, Shape
 from fgdsl.errors import InferenceError
@@ -95,7 +95,7 @@ def _propagated(columns: Floats, form: Form, targets: list[Integers]) -> Floats:
             gains[target] = Design(definition.mean, form).block(slice(None)).matrix(form.size)
     order = _parents_first(gains != 0)
     ordered = -gains[np.ix_(order, order)]
-    columns[order] = solve_triangular(ordered, columns[order], lower=True, unit_diagonal=True, check_finite=False)
+    columns[order] = blas.dtrsm(1.0, ordered, columns[order], lower=1, diag=1)  # LAPACK would wake threads at any size
     return columns
 
 
