@@ -37,6 +37,7 @@ STARTS, SEEDED_TURNS, TRIAL_TURNS = 5, 5, 20
 MOST_NUMBERS = 1 << 25  # that are kept of all draws; beyond it they are thinned
 MIXED = 1.05  # the largest R-hat that counts as converged
 TINY = 1e-300
+START = 0.01  # of a scalar, in its free units: off 0, where curves have their poles
 
 
 def sample(
@@ -144,7 +145,7 @@ class Chain:
         self.memory: dict[str, dict[str, Any]] = defaultdict(dict)
         self._regions: dict[str, slices.Ellipses] = defaultdict(lambda: slices.Ellipses(rng))
         self._remembered: dict[str, tuple[Floats, ...]] = {}
-        self._free, self._widths, self._turns = np.zeros(len(grid)), np.ones(len(grid)), 0
+        self._free, self._widths, self._turns = np.full(len(grid), START), np.ones(len(grid)), 0
         self._start: Start | None = start
         self.has_gates = False
         self._values = {prior.name: prior.family(prior.name, prior.shape, {}).expected(MEAN) for prior in priors}

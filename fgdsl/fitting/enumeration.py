@@ -11,7 +11,7 @@ import numpy as np
 from scipy import special
 
 from fgdsl.arrays import Integers, Shape
-from fgdsl.errors import Error, InferenceError
+from fgdsl.errors import InferenceError
 from fgdsl.fitting import mixing, points
 from fgdsl.fitting.optimiser import Trial
 from fgdsl.fitting.sweep import State
@@ -32,16 +32,16 @@ class States(NamedTuple):
 
 
 class Enumeration:
-    """`solve` raises an Error where the model has no weight. Mistakes in the data show in all states."""
+    """`solve` raises an InferenceError where the model has no weight."""
 
     def __init__(self, axes: Sequence[States], solve: Callable[[State], Trial], state: State) -> None:
-        self.axes, self.state, self._trials, errors = axes, state, list[Trial](), list[Error]()
+        self.axes, self.state, self._trials, errors = axes, state, list[Trial](), list[InferenceError]()
         self.flows: dict[int, Flow] = {}
         for codes in product(*(axis.codes() for axis in axes)):
             values = {**state.values, **{axis.name: own for axis, own in zip(axes, codes, strict=True)}}
             try:
                 trial = solve(State(values, {}))
-            except Error as error:
+            except InferenceError as error:
                 errors.append(error)
                 continue
             self._trials += [trial] * math.isfinite(trial.objective)

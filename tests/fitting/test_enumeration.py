@@ -74,3 +74,11 @@ def test_named_states_as_subscripts_beside_a_grid():
     assert post["c"].probs == pytest.approx(weights / weights.sum(), abs=1e-3)
     assert post.predict({"i": 1})["y"].mean == pytest.approx(2 * post["c"].probs[1])
     assert (post.sample(2000)["c"] == "high").mean() == pytest.approx(post["c"].probs[1], abs=0.04)
+
+
+def test_impossible_states_have_no_weight_and_illegal_ones_are_refused():
+    text = "c in 0:3; x ~ Normal(c, var=c + v); y ~ Normal(x, 1); constrain c != 1"
+    weights = stats.norm.pdf(1, [0, 1, 2], np.sqrt([2, 3, 4])) * [1, 0, 1]
+    assert fgdsl.parse(text).infer({"y": 1, "v": 1})["c"].probs == pytest.approx(weights / weights.sum())
+    with pytest.raises(fgdsl.DataError):
+        fgdsl.parse(text).infer({"y": 1, "v": -0.5})

@@ -170,3 +170,10 @@ def test_a_chain_seen_through_a_square_keeps_both_signs():
     assert (post.mean[-1], post.sd[-1]) == pytest.approx((mean, np.sqrt(square - mean**2)), abs=0.15)
     with_ep = fgdsl.parse(text).compile({"y": y}, factorize="x")
     assert "of which one is kept" in with_ep.source
+
+
+def test_gibbs_starts_off_poles_and_within_bounds():
+    model = fgdsl.parse("K ~ Normal(1, 0.1); s ~ Ramp(2, 3); y[i] ~ Normal(x[i] / (K + x[i]), sd=s)")
+    data = {"x": [0, 1, 2], "y": [0, 0.5, 0.7]}
+    drawn, post = model.infer(data, method="gibbs", draws=100), model.infer(data)
+    assert [drawn[name].mean for name in "Ks"] == pytest.approx([post[name].mean for name in "Ks"], abs=0.06)

@@ -10,6 +10,8 @@ from fgdsl.compiler.graph.unknowns import Unknowns
 
 def enumerable(unknowns: Unknowns, nodes: list[Node], factorized: Collection[str]) -> tuple[str, ...]:
     """All those that ties read, unless one is factorized, or grows with the observations as a mixture's labels do."""
+    if unknowns.real - {relation.name for relation in unknowns.relations}:  # some states might leave it improper
+        return ()
     read = {name for node in nodes if isinstance(node, Tie) for port in node.ports for name in port.variables}
     variables = [v for v in unknowns.variables.values() if v.name in read & unknowns.discrete]
     rows = {v.dims[0].root for v in unknowns.variables.values() if v.observed and v.dims}

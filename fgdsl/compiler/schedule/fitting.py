@@ -129,7 +129,7 @@ def _grid(context: Context, factors: Sequence[Node]) -> Iterator[str]:
 def _support(context: Context, factors: Sequence[Node], name: str) -> str:
     """The call that keeps a real scalar's grid to where its prior and its constraints give it weight."""
     variable = context.model.variables[name]
-    if variable.values != "real" or not may_be_bounded(name, context.unknowns) or context.method != "messages":
+    if variable.values != "real" or not may_be_bounded(name, context.unknowns):
         return ""
     tables = (node.log_weight for node in factors if isinstance(node, Table) and not node.plate)
     own = [
