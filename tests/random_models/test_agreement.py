@@ -44,3 +44,19 @@ def test_a_filter_that_knows_nothing_yet_gives_even_odds():
 def test_whole_numbers_may_have_a_decimal_point():
     post = fgdsl.parse("index i < 2.0; x[i] ~ Normal(i, var=1); y ~ Normal(x[1.0], var=1)").infer({"y": 3})
     assert post["x"].mean == pytest.approx([0, 2])
+
+
+def test_the_seen_entries_of_a_mixed_vector_tell_of_the_others():
+    model = fgdsl.parse("z ~ Bernoulli(0.5); y[i] ~ Normal([0, z], [[1, 0.5], [0.5, 1]])")
+    post = model.infer({"y": [[2, np.nan]]})
+    assert (post["y"].mean[0, 1], post["y"].var[0, 1]) == pytest.approx((0.5 + 1, 0.25 + 0.75))
+
+
+def test_a_filter_does_not_see_a_later_factor():
+    model = fgdsl.parse("x[0] ~ Normal(0, var=1); x[t] ~ Normal(x[t-1], var=1); factor exp(-(x[t-1] - y[t])^2 / 2)")
+    assert model.filter({"y": [0, 4]})["x"].mean == pytest.approx([0, 2])
+
+
+def test_a_slice_of_an_abbreviation_is_a_vector_of_scalars():
+    model = fgdsl.parse("b ~ Normal(0, var=1); m[i] = b * x[i]; y ~ Normal(dot([1, 1], m) + dot([1], m[1:]), var=1)")
+    assert model.infer({"x": [1, 1], "y": 10})["b"].mean == pytest.approx(3)
