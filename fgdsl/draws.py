@@ -14,7 +14,7 @@ from fgdsl.compiler.driver import compile_model
 from fgdsl.compiler.graph.unknowns import FAMILIES, find_unknowns
 from fgdsl.compiler.loading import load
 from fgdsl.compiler.semantics.names import Names
-from fgdsl.compiler.semantics.request import Request
+from fgdsl.compiler.semantics.request import Request, Sequel
 from fgdsl.compiler.semantics.signature import Signature, signature_of
 from fgdsl.compiler.semantics.statements import type_model
 from fgdsl.compiler.simulation import compile_simulation
@@ -74,6 +74,19 @@ def sample(
     return _named(_forward(names, data, tuple(wanted), frozenset(given), Draws(count, rng, given, {}), lengths))
 
 
+def completed(
+    names: Names, data: Data, given: Mapping[str, Array], wanted: tuple[str, ...], count: int, rng: np.random.Generator
+) -> dict[str, Array]:
+    """Whole variables that follow from the given draws, as values or state numbers."""
+    _forward(names, data, wanted, frozenset(given), draws := Draws(count, rng, given, {}), None)
+    return draws.arrays
+
+
+def without_window(values: Array, shape: tuple[int, ...]) -> Array:
+    """Draws of this shape, without the steps from which a chain went on."""
+    return values[:, *(slice(size - n, None) for size, n in zip(values.shape[1:], shape, strict=True))]
+
+
 def _conditional(
     names: Names,
     data: Data,
@@ -117,7 +130,7 @@ def _forward(
     draws: Draws,
     lengths: Lengths | None,
 ) -> dict[str, Drawn]:
-    interface = _along(_simulation(names, signature_of(names, data), query, given), lengths)
+    interface = _along(simulation(names, signature_of(names, data), query, given), lengths)
     arrays, lengths = interface.bind(data)
     function: Any = interface.function
     with np.errstate(all="ignore"):
@@ -125,10 +138,14 @@ def _forward(
 
 
 @lru_cache(32)
-def _simulation(
-    names: Names, signature: Signature, query: tuple[str, ...] | None, given: frozenset[str] | None
+def simulation(
+    names: Names,
+    signature: Signature,
+    query: tuple[str, ...] | None,
+    given: frozenset[str] | None,
+    sequel: Sequel | None = None,
 ) -> Interface:
-    return load(compile_simulation(names, signature, query, given))
+    return load(compile_simulation(names, signature, query, given, sequel))
 
 
 @lru_cache(8)

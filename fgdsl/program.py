@@ -30,7 +30,8 @@ from fgdsl.errors import ModelError
 from fgdsl.files.text import PathLike, write_text
 from fgdsl.fitting.mixing import leaves, mixture
 from fgdsl.online import sequel
-from fgdsl.online.state import State, state_after
+from fgdsl.online.forecast import Ending
+from fgdsl.online.state import State, runs_step_by_step, state_after
 from fgdsl.runtime.columns import Data
 from fgdsl.runtime.options import Options
 from fgdsl.runtime.results import Posterior
@@ -134,15 +135,12 @@ class Origin:
     data: Data
     before: State | None = None
     _states: list[State] | None = None
+    _ending: Ending | None = None
 
     def sample(self, posterior: Posterior, count: int, rng: Any, query: Any) -> dict[str, Array]:
         wanted = list(posterior) if query is None else [query] if isinstance(query, str) else list(query)
         found = draws.sample(self.program.names, self.program.request, self.data, posterior, wanted, count, rng)
-        for name, values in found.items():  # without the window from which a chain went on
-            found[name] = values[
-                :, *(slice(size - n, None) for size, n in zip(values.shape[1:], posterior[name].shape, strict=True))
-            ]
-        return found
+        return {name: draws.without_window(values, posterior[name].shape) for name, values in found.items()}
 
     def states(self, posterior: Posterior) -> list[State]:
         """One for each node of its grid, or just one."""
@@ -162,8 +160,14 @@ class Origin:
         query = options.pop("query", None)
         query = query if query is None else (query,) if isinstance(query, str) else tuple(query)
         names, request = self.program.names, Request(query=query, factorize=self.program.request.factorize, online=True)
-        parts = [following(names, request, state, Data.of(data), False, options) for state in self.states(posterior)]
-        predicted = _mixed([weight for weight, _ in leaves(posterior)], parts) if posterior.parts else parts[0]
+        data = Data.of(data)
+        if runs_step_by_step(posterior):
+            model, interface = self.program.compiled.model, self.program.interface
+            self._ending = self._ending or Ending(names, model, interface, self.data, posterior)
+            predicted = self._ending.predict(data, query, options)
+        else:
+            parts = [following(names, request, state, data, False, options) for state in self.states(posterior)]
+            predicted = _mixed([weight for weight, _ in leaves(posterior)], parts) if posterior.parts else parts[0]
         predicted.approximations = list(dict.fromkeys([*posterior.approximations, *predicted.approximations]))
         predicted.converged &= posterior.converged
         return predicted

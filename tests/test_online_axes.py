@@ -188,11 +188,9 @@ def test_a_stream_predicts_from_the_prior_and_takes_single_values():
         LEVEL.stream(learn="q")
 
 
-def test_what_runs_step_by_step_cannot_go_on():
+def test_a_stream_refuses_what_runs_step_by_step():
     for text in (SWITCHING, "x[0] ~ Normal(0, 1); x[t] ~ Normal(tanh(x[t-1]), 1); y[t] ~ Normal(x[t], 1)"):
         model = fgdsl.parse(text)
-        with pytest.raises(fgdsl.ModelError, match="step by step"):
-            model.infer({"y": Y}).predict({"t": 1})
         for batch in (Y[:1], Y):
             with pytest.raises(fgdsl.ModelError, match="step by step"):
                 model.stream().update({"y": batch})

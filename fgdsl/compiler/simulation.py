@@ -12,18 +12,22 @@ from fgdsl.compiler.schedule.guards import guard_definitions, guard_sizes
 from fgdsl.compiler.schedule.outputs import Outputs
 from fgdsl.compiler.semantics.coverage import check_definitions, trimmed_variables
 from fgdsl.compiler.semantics.names import Names
-from fgdsl.compiler.semantics.request import Request
+from fgdsl.compiler.semantics.request import Request, Sequel
 from fgdsl.compiler.semantics.signature import Signature
 from fgdsl.compiler.semantics.statements import type_model
 from fgdsl.errors import ModelError, closest
 
 
 def compile_simulation(
-    names: Names, signature: Signature, query: Sequence[str] | None, given: Collection[str] | None
+    names: Names,
+    signature: Signature,
+    query: Sequence[str] | None,
+    given: Collection[str] | None,
+    sequel: Sequel | None = None,
 ) -> str:
     """Its function takes `forward.Draws` in place of options. They hold the `given` variables, if it follows a fit."""
-    unsettled = check_definitions(names, signature)
-    model = type_model(names, signature, ())
+    unsettled = [] if sequel else check_definitions(names, signature)
+    model = type_model(names, signature, (), sequel)
     wanted = [name for name, v in model.variables.items() if v.gaps or not v.observed] if query is None else query
     for name in set(wanted) - model.variables.keys():
         match = closest(name, model.variables)

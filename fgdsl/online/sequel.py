@@ -16,6 +16,7 @@ from fgdsl.compiler.semantics.signature import Signature, signature_of
 from fgdsl.compiler.syntax.tree import Subscript, split
 from fgdsl.errors import DataError
 from fgdsl.online.blocks import Past
+from fgdsl.online.clock import Clock
 from fgdsl.online.state import State
 from fgdsl.rules.predict import Estimate
 from fgdsl.runtime.axes import Along, Axis, whole
@@ -38,18 +39,14 @@ def go_on(
     compiled: Compile,
 ) -> tuple[Posterior, Any, Data, State]:
     """The posterior of the new data, with its program, that data behind the old window, and the clocks advanced."""
-    growth, new = state.growth, as_rows(names, new)
-    new = _in_order(names, state, new)
-    steps = {axis: _steps(state, new, axis) for axis in state.clocks}
-    moved = {axis: clock.advanced(steps[axis], _labels(state, new, axis)) for axis, clock in state.clocks.items()}
-    data = _assembled(names, state, new, steps)
+    growth, (new, data, moved) = state.growth, appended(names, state, new)
     blocks, given = tuple(block.names for block in state.blocks), frozenset(new.names.keys() & names.definitions.keys())
     sequel = Sequel(growth.rows, growth.time, growth.window, blocks, (), given, constrains)
     signature = signature_of(names, data)
     program = compiled(names, signature, replace(request, sequel=sequel))
     variables = program.compiled.model.variables
     carried = {name: {dim.root.name for dim in variables[name].dims} for block in blocks for name in block}
-    axes = _axes(program.interface, state, data, new, set().union(*carried.values()))
+    axes = axes_after(program.interface, state, data, new, set().union(*carried.values()))
     lengths = ((name, kept.length, axes[name].at_least) for name, kept in state.kept.items() if name in axes)
     if grown := tuple((name, old, now) for name, old, now in lengths if now > old):
         for name in (n for n, own in carried.items() if growth.time in own and any(g[0] in own for g in grown)):
@@ -60,13 +57,21 @@ def go_on(
     try:
         posterior = interface(data, **options)
     except DataError as error:
-        raise DataError(_within_batch(str(error), state)) from None
+        raise DataError(within_batch(str(error), state)) from None
     posterior.normalised = True
     if inexact := [name for block in state.blocks if not block.is_exact for name in block.names]:
         posterior.approximations.append(f"{', '.join(inexact)}: carried over without all dependence between elements.")
     for axis, (_, along) in moved.items():
-        posterior.answers = {name: _cut(each, growth.window_of(axis), along) for name, each in posterior.items()}
+        posterior.answers = {name: cut(each, growth.window_of(axis), along) for name, each in posterior.items()}
     return posterior, program, data, replace(state, clocks={axis: clock for axis, (clock, _) in moved.items()})
+
+
+def appended(names: Names, state: State, new: Data) -> tuple[Data, Data, dict[str, tuple[Clock, Along]]]:
+    """The new data in the old order, the same behind the old window, and each clock after it with its new steps."""
+    new = _in_order(names, state, as_rows(names, new))
+    steps = {axis: _steps(state, new, axis) for axis in state.clocks}
+    moved = {axis: clock.advanced(steps[axis], _labels(state, new, axis)) for axis, clock in state.clocks.items()}
+    return new, _assembled(names, state, new, steps), moved
 
 
 def as_rows(names: Names, batch: Data) -> Data:
@@ -184,7 +189,7 @@ def _labels(state: State, new: Data, axis: str) -> list[Any] | None:
     return next(iter(indexes), None)
 
 
-def _within_batch(message: str, state: State) -> str:
+def within_batch(message: str, state: State) -> str:
     """With the elements that it names counted from the start of the new data."""
 
     def counted(found: re.Match[str]) -> str:
@@ -207,7 +212,7 @@ def _behind(old: Column, new: Column, axis: int, name: str) -> Column:
         raise DataError(f"{name} has shape {new.values.shape}, which does not go on from its earlier rows") from None
 
 
-def _axes(interface: Interface, state: State, data: Data, new: Data, carried: set[str]) -> dict[str, Axis]:
+def axes_after(interface: Interface, state: State, data: Data, new: Data, carried: set[str]) -> dict[str, Axis]:
     """Known labels keep their places, and new ones follow them. Beliefs lie along the `carried` axes."""
     axes = dict(interface.axes)
     subscripts = {field.name: field.into for field in interface.fields if isinstance(field, Positions)}
@@ -248,7 +253,7 @@ def _axes(interface: Interface, state: State, data: Data, new: Data, carried: se
     return axes
 
 
-def _cut(belief: Real | Discrete, window: int, new: Along) -> Real | Discrete:
+def cut(belief: Real | Discrete, window: int, new: Along) -> Real | Discrete:
     key = tuple(
         slice(max(window - each.start, 0), None) if each.name == new.name else slice(None) for each in belief.along
     )

@@ -17,11 +17,14 @@ from fgdsl.errors import Error, ModelError
 from fgdsl.online.blocks import Block, DiscreteBlock, GaussianBlock, ParameterBlock
 from fgdsl.online.clock import Clock
 from fgdsl.regions import discrete, gaussian
+from fgdsl.runtime.axes import Lengths
 from fgdsl.runtime.binding import arranged
 from fgdsl.runtime.columns import Column, Data, Labels
 from fgdsl.runtime.fields import Categories, Positions, Ragged, Range
 from fgdsl.runtime.interface import Interface
 from fgdsl.runtime.results import Posterior
+
+INFER_AGAIN = "Keep the data, append the new rows to it (None where unobserved), and call infer again."
 
 
 @dataclass(frozen=True)
@@ -54,16 +57,28 @@ def state_after(
     known: Mapping[str, Any],
 ) -> State:
     """`known` holds the values of learned inputs, points and scalars on a grid. `before` has this run's clocks."""
-    hint = "Keep the data, append the new rows to it (None where unobserved), and call infer again."
     if posterior.draws:
-        raise ModelError('predict cannot go on from the draws of method="gibbs"', hint=hint)
-    if any(not isinstance(plan, gaussian.Plan | discrete.Plan) for plan, _ in posterior.regions):
-        message = (
-            "predict and stream cannot go on from a switching, nonlinear or particle chain, which runs step by step"
-        )
-        raise ModelError(message, hint=hint)
-    lengths, time = posterior.lengths, growth.time
-    steps = lengths.of(time) if time else 0
+        raise ModelError('predict cannot go on from the draws of method="gibbs"', hint=INFER_AGAIN)
+    if runs_step_by_step(posterior):
+        message = "a stream cannot carry a switching, nonlinear or particle chain, which runs step by step"
+        raise ModelError(message, hint=INFER_AGAIN)
+    state = state_of_data(posterior.lengths, model, interface, data, growth, known)
+    state = replace(state, blocks=tuple(_Carrier(posterior, model, growth, state.columns).blocks()))
+    if not before:
+        return state
+    columns, along, into = before.columns | state.columns, before.along | state.along, before.into | state.into
+    return replace(state, clocks=before.clocks, columns=columns, along=along, into=into)
+
+
+def runs_step_by_step(posterior: Posterior) -> bool:
+    return any(not isinstance(plan, gaussian.Plan | discrete.Plan) for plan, _ in posterior.regions)
+
+
+def state_of_data(
+    lengths: Lengths, model: TypedModel, interface: Interface, data: Data, growth: Growth, known: Mapping[str, Any]
+) -> State:
+    """With no beliefs yet."""
+    steps = lengths.of(growth.time) if growth.time else 0
     if steps < growth.window:
         raise Error(f"the chain needs {growth.window} steps before it can go on")
     fields = [field for field in interface.fields if not isinstance(field, Range)]
@@ -84,11 +99,8 @@ def state_after(
         for name, each in lengths.items()
         if name not in passing
     }
-    blocks = tuple(_Carrier(posterior, model, growth, columns).blocks())
-    if before:
-        columns, along, into = before.columns | columns, before.along | along, before.into | into
-    clocks = before.clocks if before else {axis: Clock.of(lengths[axis]) for axis in growth.indices.values()}
-    return State(growth, clocks, columns, along, into, kept, blocks)
+    clocks = {axis: Clock.of(lengths[axis]) for axis in growth.indices.values()}
+    return State(growth, clocks, columns, along, into, kept, ())
 
 
 def _trimmed(column: Column, axes: tuple[str, ...], growth: Growth, steps: int) -> Column:

@@ -138,7 +138,7 @@ class Mixture(Plan):
         """Backward: each path tries some parts of the component that it came from, and keeps one that fits it."""
         timeline, rng = self.timeline, answers.rng
         later = Components.start(timeline, answers.count)
-        for step in reversed(range(timeline.steps)):
+        for step in reversed(range(max(answers.earliest, 0), timeline.steps)):
             children, weights, labels, _ = history[step]
             origin = 0 * later.origin if timeline.closes[step] else later.origin
             order, totals = np.argsort(labels, kind="stable"), np.bincount(labels, weights)

@@ -142,6 +142,8 @@ class Particles(Plan):
             answers.keep(step, paths)
             chosen = paths.origin
             later.appendleft(paths)
+            if step <= answers.earliest:
+                break
         return fewest
 
     def _reparented(

@@ -85,10 +85,10 @@ class Belief:
         is_gaussian = isinstance(question, Query) and not self.plan.timeline.points.width
         return _answer(question, self._answers, None if is_gaussian else self._again)
 
-    def sample(self, count: int, rng: Generator) -> dict[str, Array]:
-        """Joint draws of the model's variables."""
+    def sample(self, count: int, rng: Generator, last: int | None = None) -> dict[str, Array]:
+        """Joint draws of the model's variables given all the data, perhaps of only so many `last` steps."""
         with np.errstate(all="ignore"):
-            self._again(paths := Paths(self.plan.timeline, count, rng))
+            self._again(paths := Paths(self.plan.timeline, count, rng, last), smooths=True)
         return {variable.name: paths.of(variable) for variable in self.plan.timeline.variables if not variable.hidden}
 
     def report(self, posterior: Any) -> Any:
