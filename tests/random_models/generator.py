@@ -428,6 +428,7 @@ class RandomModel:
     def weigh(self, kind, term, scope, text):
         self.lines.append(text)
         self.indices.update(used := [index for index in scope if mentions(term.text, index)])
+        self.is_causal &= "t" not in used or bool(re.search(r"[\[ ]t[],]", text))  # or else it holds at an earlier step
         for turn in self.turns(used):
             try:
                 self.scalars.append(Scalar(None, kind, [term.at(turn)], turn.get("t", -1)))
