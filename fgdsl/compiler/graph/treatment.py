@@ -173,7 +173,8 @@ def _refuse_equalities(nodes: list[Node], unknowns: Unknowns) -> None:
 
     def is_equation(part: Expr) -> bool:
         is_equality = part.op == "==" or (part.op == "distribution" and part.value == "Certain")
-        return is_equality and any(side.variables & fixed and not side.contains(is_truth) for side in part.args)
+        reads = (read for side in part.args for read in side.parts(lambda e: is_truth(e) or e.variable in fixed))
+        return is_equality and any(read.variable for read in reads)
 
     for node in nodes:
         if isinstance(node, Table) and node.log_weight.contains(is_equation):

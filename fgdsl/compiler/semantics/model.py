@@ -76,13 +76,16 @@ class Relation:
 
     @property
     def time(self) -> Expr | None:
-        """When it holds along its plate's chain: at its target's place, or else at the last place that it reads."""
+        """When it holds along its plate's chain: at its target's place, or else at the last place that it reads.
+
+        A window or a computed subscript counts as the index itself.
+        """
         index = next((index.expr for index in self.plate if index.dim.root.chain), None)
         amounts = {
-            ZERO if position == index else position.args[1]: None
+            position.args[1] if position.op == "shift" and position.args[0] == index else ZERO: None
             for part in (self.target or self.value).parts(lambda part: part.op in ("subscript", "over"))
             for position in part.positions
-            if position == index or (position.op == "shift" and position.args[0] == index)
+            if position.contains(lambda each: each == index)
         }
         return shift(index, reduce(partial(apply, "max"), amounts)) if index and amounts else index
 
