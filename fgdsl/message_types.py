@@ -12,7 +12,9 @@ from fgdsl.errors import OptionError
 class MessageType:
     def _require_count(self, value: int, what: str, least: int, most: int) -> None:
         if not isinstance(value, Integral) or not least <= int(value) <= most:
-            raise OptionError(f"{type(self).__name__} takes from {least} to {most:,} {what}, not {value!r}")
+            raise OptionError(
+                f"{type(self).__name__} takes a whole number of {what}, {least} to {most:,}, not {value!r}"
+            )
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from fgdsl.compiler.semantics.signature import signature_of
 from fgdsl.compiler.syntax import networks, parser
 from fgdsl.compiler.syntax.tree import Statement
 from fgdsl.draws import simulate
-from fgdsl.errors import ModelError, OptionError
+from fgdsl.errors import DataError, ModelError, OptionError
 from fgdsl.files import bif, uai
 from fgdsl.files.networks import Network
 from fgdsl.files.text import PathLike, read_text
@@ -85,6 +85,8 @@ class Model:
         defaults = tuple((name, _plain(getattr(settings, name))) for name in sorted(options))
         names, wanted = self._names_for(data), None if query is None else _names(query)
         request = Request(task, wanted, _names(factorize), _names(learn), _types(messages), method)
+        if unset := [name for name in request.learn if name in names.inputs and name not in data]:
+            raise DataError(f"learn needs a starting value for {', '.join(unset)} in the data")
         signature = signature_of(names, data)
         try:
             program = program_for(names, signature, request, defaults)

@@ -121,7 +121,7 @@ class _Carrier:
         self.posterior, self.variables, self.growth, self.columns = posterior, model.variables, growth, columns
 
     def blocks(self) -> Iterator[Block]:
-        held, fitted = set(self.posterior.beliefs), find_unknowns(self.model, (), False).fitted
+        held = set(self.posterior.beliefs)
         for plan, run in self.posterior.regions:
             is_real = isinstance(plan, gaussian.Plan)
             own = {v.name: v.shape for v in (plan.form.variables if is_real else plan.lowered.place)}
@@ -139,7 +139,8 @@ class _Carrier:
             if self._is_carried(name):
                 yield ParameterBlock.of(belief, self._places(name, belief.shape)[1])
         for name, belief in self.posterior.items():  # those that node rules solved
-            if name not in held and name in fitted and self._is_carried(name) and self.variables[name].states:
+            is_left = name not in held and self._is_carried(name) and self.variables[name].states
+            if is_left and name in find_unknowns(self.model, (), False).fitted:
                 with np.errstate(divide="ignore"):
                     log_weights = np.log(belief.probs).reshape(-1, len(belief.states)).T
                 yield DiscreteBlock((name,), (self._places(name, belief.shape)[1],), True, log_weights)

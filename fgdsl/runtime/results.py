@@ -113,6 +113,9 @@ class Result(Mapping[str, T], Generic[T]):
     def _display(part: str) -> Any:
         return import_module(f"fgdsl.display.{part}")
 
+    def _learned(self) -> list[str]:
+        return ["learned:", *report.values(self.params)] if self.params else []
+
     def _account(self, quantity: str, value: float | None) -> list[str]:
         progress = f", {'converged' if self.converged else 'NOT converged'} after {self.iterations} iterations"
         total = (
@@ -172,8 +175,9 @@ class Posterior(Result[Any]):
         return self._display("frames").to_arviz(self, draws, rng)
 
     def __repr__(self) -> str:
-        learned = ["learned:", *report.values(self.params)] if self.params else []
-        return "\n".join([*report.beliefs(self.answers), *learned, *self._account("log evidence", self.log_evidence)])
+        return "\n".join(
+            [*report.beliefs(self.answers), *self._learned(), *self._account("log evidence", self.log_evidence)]
+        )
 
 
 class _Lazy(Mapping[str, Floats]):
@@ -182,6 +186,8 @@ class _Lazy(Mapping[str, Floats]):
         self._made: dict[str, Floats] = {}
 
     def __getitem__(self, name: str) -> Floats:
+        if name not in self._makers:
+            raise KeyError(f"{name} has no max-marginals; only discrete variables that one region solves have them")
         if name not in self._made:
             self._made[name] = self._makers[name]()
         return self._made[name]
@@ -212,7 +218,7 @@ class Mode(Result[Array]):
         self.max_marginals: Mapping[str, Floats] = _Lazy(max_marginals)
 
     def __repr__(self) -> str:
-        return "\n".join([*report.values(self.answers), *self._account("log joint", self.log_joint)])
+        return "\n".join([*report.values(self.answers), *self._learned(), *self._account("log joint", self.log_joint)])
 
 
 def chosen(codes: Integers, states: Sequence[Any]) -> Array:

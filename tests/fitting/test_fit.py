@@ -248,3 +248,10 @@ def test_missing_rows_of_a_mixture_are_no_data_for_its_weights():
     plain, padded = (model.infer({"y": y + [None] * gaps, "centre": [0, 5]}) for gaps in (0, 20))
     assert padded.log_evidence == pytest.approx(plain.log_evidence)
     assert padded["w"].sd == pytest.approx(plain["w"].sd, rel=1e-4)
+
+
+def test_learning_needs_a_start_and_a_mode_prints_what_it_learned():
+    model = fgdsl.parse("m ~ Normal(0, 1e4); y[i] ~ Normal(m, sd=s)")
+    with pytest.raises(fgdsl.DataError, match="starting value for s"):
+        model.infer({"y": [1, 2, 4]}, learn="s")
+    assert "learned:\ns = " in repr(model.most_probable({"y": [1, 2, 4], "s": 1}, learn="s"))
