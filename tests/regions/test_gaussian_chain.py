@@ -461,6 +461,26 @@ def test_covariances_give_up_before_they_lose_digits(seed, monkeypatch):
         assert (abs(got.mean - want.mean) <= 1e-7 * (np.sqrt(want.var) + abs(want.mean))).all()
 
 
+@pytest.mark.parametrize("growth", [1.0, 1.01])
+def test_single_rows_keep_their_digits_in_a_wide_chain_that_is_slow_to_forget(growth, monkeypatch):
+    rng, n = np.random.default_rng(0), 20_000
+    level, slope, season = (variable(name, (n,), time_axis=0) for name in ("level", "slope", "season"))
+    lagged = np.vecdot(season[np.arange(n - 6)[:, None] + np.arange(6)], -(growth ** np.arange(6, 0, -1)))
+    starts = [define(start, 0.0, variance(100.0)) for start in (level[0], slope[0], season[:6])]
+    steps = [define(x[1:], x[:-1], variance(1e-6)) for x in (level, slope)] + [
+        define(season[6:], lagged, variance(1e-4))
+    ]
+    readings = observe(data(rng, n), level + rng.normal(size=n) * slope + season, variance(1.0), "y")
+    form = form_of(level, slope, season, *starts, *steps, readings, query(level), query(slope), query(season))
+    belief, taken_over, reference = by_both_forms(form, monkeypatch)
+    assert taken_over
+    assert belief.log_normaliser == pytest.approx(reference.log_normaliser, rel=1e-12)
+    for asked in form.queries:
+        got, want = belief.marginal(asked), reference.marginal(asked)
+        np.testing.assert_allclose(got.var, want.var, rtol=1e-9)
+        assert (abs(got.mean - want.mean) <= 1e-9 * np.sqrt(want.var)).all()
+
+
 @pytest.mark.parametrize("refused", [0, 1, 2])
 def test_a_guess_is_used_only_if_it_is_confirmed(refused, monkeypatch):
     """A chain that forgets confirms both guesses. Refusing either must not change the answer."""

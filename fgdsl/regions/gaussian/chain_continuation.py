@@ -110,8 +110,19 @@ class Passes:
             early = self._forward(first, start, "early")  # the wrong guess has spoilt its results
         else:
             late = self._forward(second, early.end, "late")
-            message = self._backward(late, self._state())
+            return early.log_normaliser + late.log_normaliser, self._back_through_both(early, late)
         return early.log_normaliser + late.log_normaliser, self._backward(early, message)
+
+    def _back_through_both(self, early: _Filtered, late: _Filtered) -> State:
+        """With no guess: one thread hurries through the later half, and leaves its queries to the other."""
+
+        def hurried() -> State:
+            return self._backward(early, self._backward(late, self._state(), answers=False))
+
+        message, answered = _beside(hurried, lambda: self._backward(late, self._state()))
+        if answered is None:
+            raise _Cancelled
+        return message
 
     def _unasked(self, sequence: Array) -> Array:
         return sequence[self._layouts["kind"][self._batch[sequence]] != ASK]
@@ -130,9 +141,9 @@ class Passes:
             raise _Cancelled
         return _Filtered(sequence, tape[:written], log_normaliser, state)
 
-    def _backward(self, filtered: _Filtered, end: State) -> State:
-        state = self._state(end)
-        if not chain_covariance.backward(filtered.sequence, *self._plan, filtered.tape, *state.memory, *self._results):
+    def _backward(self, filtered: _Filtered, end: State, answers: bool = True) -> State:
+        state, (sequence, tape, _, _) = self._state(end), filtered
+        if not chain_covariance.backward(sequence, *self._plan, tape, *state.memory, *self._results, answers):
             raise _Cancelled
         return state
 

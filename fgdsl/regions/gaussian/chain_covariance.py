@@ -106,14 +106,34 @@ def _predict(work: _Work, weights: Pointer, length: int) -> tuple[float, float]:
 
 
 @part
+def _of_reads(work: _Work, weights: Pointer, length: int, vector: Pointer) -> float:
+    """weights @ vector[reads], for a vector that has no padding."""
+    result = 0.0
+    for k in range(length):
+        result += weights[k] * vector[work.reads[k]] if work.reads[k] >= 0 else 0.0
+    return result
+
+
+@part
 def _times_matrix(work: _Work, weights: Pointer, into: Pointer) -> None:
     """into = weights @ matrix."""
     for c in range(0, work.width, LANES):
         even, odd = repeat(0.0), repeat(0.0)
-        for k in range(0, work.width, 2):
-            even = even + weights[k] * load(work.matrix, k * work.stride + c)
-            odd = odd + weights[k + 1] * load(work.matrix, (k + 1) * work.stride + c)
+        for k in range(0, work.width, 4):
+            rows, stride = ahead(work.matrix, k * work.stride + c), work.stride
+            even = even + (weights[k] * load(rows, 0) + weights[k + 2] * load(rows, 2 * stride))
+            odd = odd + (weights[k + 1] * load(rows, stride) + weights[k + 3] * load(rows, 3 * stride))
         store(into, c, even + odd)
+
+
+@part
+def _on_diagonal(work: _Work, weights: Pointer) -> float:
+    """weights² @ the matrix's diagonal."""
+    even = odd = 0.0
+    for k in range(0, work.width, 2):
+        even += weights[k] * weights[k] * work.matrix[k * (work.stride + 1)]
+        odd += weights[k + 1] * weights[k + 1] * work.matrix[(k + 1) * (work.stride + 1)]
+    return even + odd
 
 
 @part
@@ -125,12 +145,29 @@ def _flip(work: _Work, kept: float) -> None:
 
 
 @part
+def _is_thin(work: _Work, rows: int) -> bool:
+    """Whether a definition's column is quicker to write than the matrix is to flip."""
+    return rows == 1 and work.width > LANES
+
+
+@part
+def _stays(work: _Work, rows: int, length: int, weights: Pointer) -> bool:
+    """Whether a definition only adds to one element where it is, as a random walk's does."""
+    return rows == 1 and length == 1 and weights[0] == 1 and work.reads[0] == work.targets[0]
+
+
+@part
 def _define(work: _Work, rows: int, length: int, weights: Pointer, offsets: Pointer, noise: Pointer) -> bool:
     """Rows first and then columns. Rounding must leave the matrix symmetric, or an unstable chain would amplify it."""
     width, stride, matrix, targets = work.width, work.stride, work.matrix, work.targets
     for n in range(rows):
         work.numbers[n], work.sizes[n] = _predict(work, ahead(weights, n * length), length)
-    for side in range(2):
+    if _is_thin(work, rows) and not _stays(work, rows, length, weights):
+        _gather(work, weights, length, matrix, work.rows)
+        work.rows[targets[0]] = _of_reads(work, weights, length, work.rows)
+        for k in range(width):
+            matrix[k * stride + targets[0]] = matrix[targets[0] * stride + k] = work.rows[k]
+    for side in range(0 if _is_thin(work, rows) else 2):
         for n in range(rows):
             _gather(work, ahead(weights, n * length), length, matrix, ahead(work.rows, n * stride))
         for n in range(rows):
@@ -192,9 +229,7 @@ def forward(
                 pointer(means)[result], pointer(variances)[result] = mean, size
                 written += width
                 continue
-            spread = noise[n]
-            for k in range(length):
-                spread += own[k] * link[work.reads[k]] if work.reads[k] >= 0 else 0.0
+            spread = noise[n] + _of_reads(work, own, length, link)
             if not size <= LOSS * noise[n]:
                 return 0.0, -1
             precision = 1 / spread
@@ -212,6 +247,31 @@ def forward(
 
 
 @part
+def _subtract_both_ways(work: _Work, one: Pointer, other: Pointer) -> None:
+    """matrix −= oneᵀ other + otherᵀ one."""
+    for c in range(0, work.width, LANES):
+        ones, others = load(one, c), load(other, c)
+        for k in range(work.width):
+            place = k * work.stride + c
+            store(work.matrix, place, load(work.matrix, place) - one[k] * others - other[k] * ones)
+
+
+@part
+def _undefine_one(work: _Work, length: int, weights: Pointer) -> None:
+    """With the target's row r and diagonal d taken out of Λ: Λ += rowᵀ r + rᵀ row + d · rowᵀ row."""
+    target, row, pull = work.targets[0], work.rows, work.numbers
+    own = ahead(work.matrix, target * work.stride)
+    half, own[target] = own[target] / 2, 0.0
+    _gather(work, weights, length, work.identity, row)
+    for c in range(0, work.width, LANES):
+        store(pull, c, -half * load(row, c) - load(own, c))
+        store(own, c, repeat(0.0))
+    for k in range(work.width):
+        work.matrix[k * work.stride + target] = 0.0
+    _subtract_both_ways(work, row, pull)
+
+
+@part
 def _undefine(work: _Work, rows: int, length: int, weights: Pointer) -> None:
     """Hand what is known of the targets to the elements that they read."""
     width, stride, matrix, reads, targets = work.width, work.stride, work.matrix, work.reads, work.targets
@@ -222,7 +282,9 @@ def _undefine(work: _Work, rows: int, length: int, weights: Pointer) -> None:
         for n in range(rows):
             pull += weights[n * length + k] * work.numbers[n]
         work.vector[reads[k]] = pull if reads[k] >= 0 else 0.0
-    for side in range(2):
+    if _is_thin(work, rows):
+        _undefine_one(work, length, weights)
+    for side in range(0 if _is_thin(work, rows) else 2):
         for n in range(rows):
             for c in range(0, width, LANES):
                 store(work.rows, n * stride + c, load(matrix, targets[n] * stride + c))
@@ -246,11 +308,7 @@ def _unobserve(work: _Work, row: Pointer, link: Pointer) -> None:
     for c in range(0, width, LANES):
         store(work.vector, c, load(work.vector, c) - pull * load(row, c))
         store(product, c, (load(product, c) - half * load(row, c)) * precision)
-    for c in range(0, width, LANES):
-        rows, products = load(row, c), load(product, c)
-        for k in range(width):
-            place = k * work.stride + c
-            store(work.matrix, place, load(work.matrix, place) - row[k] * products - product[k] * rows)
+    _subtract_both_ways(work, row, product)
 
 
 @kernel
@@ -268,8 +326,9 @@ def backward(
     means: Floats,
     variances: Floats,
     covariances: Floats,
+    answers: bool,
 ) -> bool:
-    """Completes the results. False if too much cancels."""
+    """Completes the results, if it `answers`. False if too much cancels."""
     width = LANES if wide is None else wide
     work = _work(floats, places, width)
     row, product, written = work.rows, work.numbers, len(tape)
@@ -279,28 +338,36 @@ def backward(
         rows, length = layout.rows, layout.length
         weights = ahead(pointer(numbers), layout.weights + operation * layout.weights_step)
         offsets = ahead(pointer(numbers), layout.offsets + operation * layout.offsets_step)
+        if layout.kind == ASK and not answers:
+            for n in range(rows):
+                written -= 0 if np.isnan(offsets[n]) else width
+            continue
         _locate(ahead(pointer(links), layout.reads + operation * layout.reads_step), length, pointer(slots), work.reads)
         if layout.kind == DEFINE:
             targets = ahead(pointer(links), layout.targets + operation * layout.targets_step)
             _locate(targets, rows, pointer(slots), work.targets)
-            _undefine(work, rows, length, weights)
+            if not _stays(work, rows, length, weights):
+                _undefine(work, rows, length, weights)
             continue
         for n in range(rows - 1, -1, -1):
             if np.isnan(offsets[n]):
                 continue
             written -= width if layout.kind == ASK else width + LANES
-            link = ahead(pointer(tape), written)
-            _gather(work, ahead(weights, n * length), length, work.identity, row)
+            own, link = ahead(weights, n * length), ahead(pointer(tape), written)
+            if layout.kind == OBSERVE or rows > 1:
+                _gather(work, own, length, work.identity, row)
             if layout.kind == OBSERVE:
                 _unobserve(work, row, link)
                 continue
             result = layout.results + operation * layout.results_step + n
             _times_matrix(work, link, product)
-            for c in range(0, width, LANES):
-                store(row, c, load(row, c) - load(product, c))
-            size, variance = pointer(variances)[result], dot(link, row, width)
-            for k in range(width):
-                size += link[k] * link[k] * work.matrix[k * (work.stride + 1)]
+            if rows > 1:
+                for c in range(0, width, LANES):
+                    store(row, c, load(row, c) - load(product, c))
+                variance = dot(link, row, width)
+            else:  # a lone row is not worth spelling out
+                variance = _of_reads(work, own, length, link) - dot(link, product, width)
+            size = pointer(variances)[result] + _on_diagonal(work, link)
             if not size <= LOSS * variance:
                 return False
             pointer(means)[result] += dot(link, work.vector, width)
