@@ -13,6 +13,7 @@ from fgdsl.rules.messages import Marginal
 from fgdsl.tracing import INVERSE, LOG, LOG_DET, RECIPROCAL, Flow, Traced, floats, joint_node, plain, statistic, times
 
 LOG_TWO_PI = math.log(2 * math.pi)
+LARGE_TABLE = 1 << 17  # entries, from which on loops are quicker than arrays of errors
 
 
 class Noise(NamedTuple):
@@ -70,26 +71,60 @@ def log_density(value: Floats, mean: Any, noise: Noise, axes: int, doubt: Floats
 def _of_scalars(value: Floats, mean: Any, variance: Any, doubt: Floats | None) -> Any:
     precision, log_variance = statistic(variance, RECIPROCAL), statistic(variance, LOG)
     missing = np.isnan(value)
-    gaps, error = missing.any(), np.subtract(value, plain(mean))
+    gaps, certain = missing.any(), np.isinf(plain(precision))
+    is_traced = isinstance(mean, Traced) or isinstance(variance, Traced)
+    if is_traced and doubt is None and _is_large_table(value, mean, variance) and not (gaps or certain.any()):
+        return _of_table(value, mean, precision, log_variance)
+    error = np.subtract(value, plain(mean))
     error = np.where(missing, 0.0, error) if gaps else error
     squares = np.square(error) if doubt is None else np.square(error) + doubt
     terms = squares * (-0.5 * plain(precision))
     terms -= 0.5 * (plain(log_variance) + LOG_TWO_PI)
-    if (certain := np.isinf(plain(precision))).any():
+    if certain.any():
         terms = np.where(certain, np.log(squares == 0), terms)
     terms = np.where(missing, 0.0, terms) if gaps else terms
-    if not any(isinstance(part, Traced) for part in (mean, variance)):
+    if not is_traced:
         return terms
     full, own = np.shape(terms), np.broadcast_shapes(np.shape(mean), np.shape(variance))
 
     def messages(flow: Flow) -> tuple[Flow, Flow, Flow]:
         weights = np.where(missing | certain, 0.0, flow.slope) if gaps or certain.any() else flow.slope
-        counts = summed_to(weights, own)
-        slope = times(contracted(weights, error, full, own), plain(precision))
-        to_precision = -0.5 * contracted(weights, squares, full, np.shape(precision))
-        return Flow(slope, slope, times(counts, plain(precision))), Flow(to_precision), Flow(-0.5 * counts)
+        sums = contracted(weights, error, full, own), contracted(weights, squares, full, np.shape(precision))
+        return _scalar_messages(summed_to(weights, own), *sums, plain(precision))
 
     return joint_node(terms, (mean, precision, log_variance), messages)
+
+
+def _scalar_messages(counts: Floats, errors: Floats, squares: Floats, precision: Floats) -> tuple[Flow, Flow, Flow]:
+    """To the mean, the precision and the log variance, from weighted sums."""
+    slope = times(errors, precision)
+    return Flow(slope, slope, times(counts, precision)), Flow(-0.5 * squares), Flow(-0.5 * counts)
+
+
+def _is_large_table(value: Floats, mean: Any, variance: Any) -> bool:
+    """Whether one long row of values meets each of several Normals."""
+    rows, own = np.size(value), np.broadcast_shapes(np.shape(mean), np.shape(variance))
+    is_table = np.shape(value)[-1:] == (rows,) and own[-1:] == (1,) and 1 < math.prod(own) < rows
+    return is_table and math.prod(own) * rows >= LARGE_TABLE
+
+
+def _of_table(value: Floats, mean: Any, precision: Any, log_variance: Any) -> Any:
+    """By the loops for vectors, here of length 1."""
+    from fgdsl.rules import normal_kernels
+
+    parts = plain(mean), np.sqrt(plain(precision)), -0.5 * (plain(log_variance) + LOG_TWO_PI)
+    own, values = np.broadcast_shapes(*map(np.shape, parts)), value.reshape(1, 1, -1)
+    centres, roots, constants = (np.broadcast_to(part, own).reshape(-1, 1, 1) for part in parts)
+    full = np.broadcast_shapes(own, value.shape)
+
+    def messages(flow: Flow) -> tuple[Flow, Flow, Flow]:
+        weights = np.broadcast_to(flow.slope, full).reshape(len(roots), -1)
+        errors, squares = (sums.reshape(own) for sums in normal_kernels.moments(values, centres, weights, len(roots)))
+        counts = weights.sum(axis=1).reshape(own)
+        return _scalar_messages(counts, errors, summed_to(squares, np.shape(precision)), plain(precision))
+
+    terms = normal_kernels.log_densities(values, centres, roots, constants.ravel())
+    return joint_node(terms.reshape(full), (mean, precision, log_variance), messages)
 
 
 def _of_vectors(value: Floats, mean: Any, covariance: Any, doubt: Floats | None) -> Any:

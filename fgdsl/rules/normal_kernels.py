@@ -16,7 +16,7 @@ from fgdsl.kernels import inlined, kernel, split
 T = TypeVar("T")
 
 BLOCK = 256
-THREADED_WORK = 500_000  # multiplications that are worth a second thread
+THREADED_WORK = 300_000  # multiplications that are worth a second thread
 
 
 def log_densities(values: Floats, centres: Floats, roots: Floats, constants: Floats) -> Floats:

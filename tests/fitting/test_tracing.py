@@ -72,6 +72,20 @@ def test_gradients_match_finite_differences(name):
             assert slope == pytest.approx(difference, rel=1e-6, abs=1e-6)
 
 
+@pytest.mark.parametrize("spreads", [(), (3, 1), (2, 1, 1)])
+@pytest.mark.parametrize("centres", [(3, 1), (2, 3, 1)])
+def test_a_large_table_of_normals_has_the_densities_and_gradients_of_each(centres, spreads):
+    rng = np.random.default_rng(0)
+    y, mean, variance = 1e6 + rng.normal(size=110_000), 1e6 + rng.normal(size=centres), rng.uniform(1, 2, spreads)
+    sources = Traced(mean), Traced(variance)
+    table = normal.log_density(y, sources[0], normal.variance(sources[1]), 0)
+    np.testing.assert_allclose(table.value, stats.norm.logpdf(y, mean, np.sqrt(variance)), rtol=1e-13)
+    weights, pulls = rng.random(table.shape), (y - mean) / variance
+    flows = backward([(table, weights)])
+    for source, slopes in zip(sources, (pulls, (pulls**2 - 1 / variance) / 2), strict=True):
+        np.testing.assert_allclose(flows[source.time].slope, summed_to(weights * slopes, source.shape), rtol=1e-9)
+
+
 @pytest.mark.parametrize("rows", [0, 1, 700, 60_000])
 def test_the_density_of_vectors(rows):
     rng = np.random.default_rng(2)

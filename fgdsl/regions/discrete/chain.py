@@ -68,9 +68,8 @@ class Solver:
             pairs[first:stop:2], pairs[first + 1 : stop : 2] = block.log_weights.transpose(2, 0, 1), block.log_weights.T
             first = stop
         emit, singles = self._singles()
-        lanes = (0,) * next(count for count in LANES if count <= size)
         pair_shifts = _shift(mode, pairs.reshape(-1, size * size))
-        return Chain(self.link, pairs, pair_shifts, emit, singles, _shift(mode, singles), lanes)
+        return Chain(self.link, pairs, pair_shifts, emit, singles, _shift(mode, singles), _lanes(size))
 
     def _singles(self) -> tuple[Array, Floats]:
         batch, used = self.form.batch, 1 + _distinct(self.singles)
@@ -225,7 +224,8 @@ class _Sum(_Passes):
         if len(block.nodes) == 1:
             positions, counts = self.solver.positions(block.nodes[0]), np.empty(block.log_weights.shape)
             counts[:] = 0  # fresh zeros would be fresh pages
-            kernels.add_beliefs(self.store, self.solver.form.batch, positions, _plain(block.which), counts)
+            batch, which = self.solver.form.batch, _plain(block.which)
+            kernels.add_beliefs(self.store, batch, positions, which, counts, self.chain.lanes)
             return counts
         return self._pair_beliefs(block.nodes, block.which, block.log_weights.shape[-1])
 
@@ -314,6 +314,10 @@ def _aligned(shape: tuple[int, ...], value: float) -> Floats:
     return room[first : first + size].reshape(shape)
 
 
+def _lanes(size: int) -> tuple[int, ...]:
+    return (0,) * next(count for count in LANES if count <= size)
+
+
 def _plain(array: Integers) -> Integers:
     """In the one layout that the kernels are compiled for."""
     return array if array.flags.carray else np.array(array, order="C")
@@ -329,10 +333,10 @@ def _copy(target: Floats, source: Floats, rows: slice) -> None:
 
 def _shift(mode: int, tables: Floats) -> Floats:
     """Bring each row's largest log weight to 0, and the rows into the mode's arithmetic. Gives what was taken off."""
-    shifts = np.empty(len(tables))
+    shifts, floor = np.empty(len(tables)), kernels.LOG_FLOOR if mode == SCALED else -np.inf
 
     def convert(rows: slice) -> None:
-        kernels.shift_tables(tables[rows], shifts[rows], kernels.LOG_FLOOR if mode == SCALED else -np.inf)
+        kernels.shift_tables(tables[rows], shifts[rows], floor, _lanes(tables.shape[1]))
         if mode == SCALED:
             np.exp(tables[rows], out=tables[rows])
 

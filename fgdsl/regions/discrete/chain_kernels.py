@@ -88,20 +88,21 @@ def place_singles(
 
 
 @borrowing
-def shift_tables(tables: Floats, shifts: Floats, floor: float) -> None:
+def shift_tables(tables: Floats, shifts: Floats, floor: float, lanes: tuple[int, ...]) -> None:
+    size = _length(lanes, tables)
     for u in range(len(tables)):
         table = tables[u]
-        top = _largest(table, len(table))
+        top = _largest(table, size)
         shifts[u] = top = top if top > -np.inf else 0.0
-        for k in range(len(table)):
+        for k in range(size):
             shifted = table[k] - top
-            table[k] = floor if -np.inf < shifted < floor else shifted
+            table[k] = floor if (shifted > -np.inf) & (shifted < floor) else shifted
 
 
 @fused
-def _states(chain: Chain) -> int:
-    """A constant where there are few, so that the loops over them unroll."""
-    return len(chain.lanes) if len(chain.lanes) <= FEW else chain.singles.shape[1]
+def _length(lanes: tuple[int, ...], rows: Floats) -> int:
+    """Of each row. A constant where they are short, so that the loops along them unroll."""
+    return len(lanes) if len(lanes) <= FEW else rows.shape[1]
 
 
 @intrinsic
@@ -229,7 +230,7 @@ def sweep_scaled(
     The message into each position is stored, or with `combine` turns the stored one into the marginal.
     """
     message, weights = _room(chain.lanes, work[0]), _room(chain.lanes, work[1])
-    after, size, log_scale = _room(chain.lanes, work[2]), _states(chain), 0.0
+    after, size, log_scale = _room(chain.lanes, work[2]), _length(chain.lanes, work), 0.0
     for k in range(size):
         message[k] = work[0, k]
     for t in range(start, stop, step):
@@ -370,14 +371,16 @@ def draw(mode: int, chain: Chain, forward: Floats, uniforms: Floats, work: Float
 
 
 @borrowing
-def add_beliefs(marginals: Floats, batch: int, positions: Integers, which: Integers, out: Floats) -> None:
+def add_beliefs(
+    marginals: Floats, batch: int, positions: Integers, which: Integers, out: Floats, lanes: tuple[int, ...]
+) -> None:
     """Add the marginal at each of a block's positions to its table's column of `out`."""
     length, step = len(marginals) // batch, np.uintp(which.shape[1] > 1)
     for copy in range(batch):
         choice, own = which[min(copy, len(which) - 1)], marginals[copy * length :]
         for row in range(np.uintp(len(positions))):
             t, table = np.uintp(positions[row]), np.uintp(choice[row * step])
-            for k in range(np.uintp(len(out))):
+            for k in range(np.uintp(_length(lanes, marginals))):
                 out[k, table] += own[t, k]
 
 
@@ -393,17 +396,18 @@ def add_pair_beliefs(
     out: Floats,
 ) -> None:
     """Add the belief in positions t - 1 and t, for each t of `at`, to its slot of `out`."""
-    weights, ratio, size = _room(chain.lanes, work[0]), _room(chain.lanes, work[1]), _states(chain)
+    weights, ratio, size = _room(chain.lanes, work[0]), _room(chain.lanes, work[1]), _length(chain.lanes, work)
     terms = _room(chain.lanes, work[2])
     for row in range(len(at)):
-        t = at[row]
-        single, pair, belief = chain.singles[chain.emit[t - 1]], chain.pairs[chain.link[t]], out[slots[row]]
+        t, before = np.uintp(at[row]), np.uintp(at[row] - 1)
+        single, pair = chain.singles[np.uintp(chain.emit[before])], chain.pairs[np.uintp(chain.link[t])]
+        belief = out[np.uintp(slots[row])]
         if mode == SCALED:
             for i in range(size):
-                weights[i] = forward[t - 1, i] * single[i] if single[i] > FLOOR else 0.0
+                weights[i] = forward[before, i] * (single[i] if single[i] > FLOOR else 0.0)
             _multiply(weights, pair, ratio, size, chain.lanes)
             for j in range(size):
-                ratio[j] = marginals[t, j] / ratio[j] if ratio[j] > 0 else 0.0
+                ratio[j] = marginals[t, j] / (ratio[j] if ratio[j] > 0 else np.inf)
             for i in range(size):
                 for j in range(size):
                     terms[j] = belief[i, j] + weights[i] * pair[i, j] * ratio[j]
@@ -411,7 +415,7 @@ def add_pair_beliefs(
                     belief[i, j] = terms[j]
         else:
             for i in range(size):
-                weights[i] = forward[t - 1, i] + single[i]
+                weights[i] = forward[before, i] + single[i]
             _multiply_logs(mode, weights, pair, ratio, size, chain.lanes)
             for i in range(size):
                 for j in range(size):
