@@ -62,7 +62,7 @@ def variational_mixture():
 
 def _same_optimum(ours, theirs):
     assert -1e-3 < ours - theirs < 0.05, (ours, theirs)
-    return f"log evidence higher by {ours - theirs:.0e}"
+    return f"log evidence within {abs(ours - theirs):.0e}"
 
 
 def _baum_welch(model, kind, data, names, attributes):
