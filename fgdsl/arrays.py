@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,15 @@ Array = NDArray[Any]
 Shape = tuple[int, ...]
 
 MEMORY_LIMIT = 4 << 30  # bytes; a plan that would allocate more is never chosen
+
+
+@cache
+def keep_freed_memory() -> None:
+    """Free one large array, which is never touched. glibc then stops handing a loop's arrays back to the system.
+
+    Faulting their pages in again would take up to a third of a sweep.
+    """
+    np.empty(31 << 20, np.uint8)
 
 
 def first(mask: Mask) -> Shape:

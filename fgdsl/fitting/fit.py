@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from fgdsl.arrays import keep_freed_memory
 from fgdsl.errors import Error
 from fgdsl.fitting import ascent, optimiser, points
 from fgdsl.fitting.enumeration import Enumeration, States
@@ -23,7 +24,6 @@ from fgdsl.runtime.results import Discrete, Posterior
 STARTS, FEW_STARTS, MANY_ROWS = 8, 2, 10_000
 TRIAL_ITERATIONS = 20  # after which starts are compared
 MARGIN = 0.01  # by which a later start must win
-KEPT_BYTES = 31 << 20
 EM_STEPS = 10  # after which they must be shrinking quickly
 
 
@@ -38,7 +38,7 @@ def fit(
     variational: bool = False,
 ) -> Posterior:
     """`gates` names the discrete variables whose states choose among parameters."""
-    np.empty(KEPT_BYTES, np.uint8)  # once glibc has freed such a block, sweeps reuse pages and do not fault in new ones
+    keep_freed_memory()
     gridded = [axis.name for axis in states] + [axis.name for axis in grid]
     problem = Problem(given, options, learned, priors, gridded, variational)
     with closing(Progress(options.progress)) as progress:

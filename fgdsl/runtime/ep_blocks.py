@@ -7,11 +7,11 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Generator, Iterator
-from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from fgdsl.arrays import keep_freed_memory
 from fgdsl.regions.gaussian.belief import Belief, Improper
 from fgdsl.regions.gaussian.dense import Running
 from fgdsl.regions.gaussian.dense_rows import BLOCK_ROWS
@@ -39,7 +39,7 @@ class _Rough(NamedTuple):
 
 def sweep(plan: Plan, ledger: Ledger) -> Generator[Block, None, Belief | None]:
     """Returns None, with the sites so far in the ledger, if the belief turns improper or is slow to settle."""
-    _keep_freed_memory()
+    keep_freed_memory()
     parts, steps = -(-ledger.size // (2 * BLOCK_ROWS)), list[float]()
     order = sorted(range(parts), key=lambda part: f"{part:b}"[::-1])  # so that sorted data arrives mixed
     ledger.cavity = Moments(*np.empty((2, ledger.size)))
@@ -57,15 +57,6 @@ def sweep(plan: Plan, ledger: Ledger) -> Generator[Block, None, Belief | None]:
     except Improper:
         return None
     return running.belief(ledger.split(ledger.sites) | plan.fixed_sites)
-
-
-@cache
-def _keep_freed_memory() -> None:
-    """Free one large array, which is never touched. glibc then stops handing each block's arrays back to the system.
-
-    Faulting their pages in again would take a seventh of the time.
-    """
-    np.empty(30 << 20, np.uint8)
 
 
 def _warm_up(plan: Plan, ledger: Ledger) -> Generator[Block, None, Any]:
