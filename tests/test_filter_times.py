@@ -24,3 +24,9 @@ def test_a_filter_ignores_the_future_in_either_spelling(chain, statement):
     expected = backwards.filter({"y": [0, 2, 1, 0]})["x"].mean
     assert_allclose(forwards.filter({"y": [0, 2, 1, 0]})["x"].mean, expected, atol=1e-6)
     assert_allclose(forwards.filter({"y": [0, 2, 1, 5]})["x"].mean[:3], expected[:3], atol=1e-6)
+
+
+@pytest.mark.parametrize("factor", ["exp(-(x[t-1] - y[t])^2)", "exp(-(x[t] - y[t+1])^2)"])
+def test_particles_do_not_see_a_later_factor(factor):
+    post = fgdsl.parse(f"{GAUSSIAN}factor {factor}").filter({"y": [0, 1.5]}, messages={"x": fgdsl.Particles(20_000)})
+    assert_allclose(post["x"].mean, [0, 1], atol=0.04)

@@ -137,8 +137,11 @@ class Context:
 
     def time(self, node: Node, rank: int = 0) -> str:
         """The argument that tells a filter when a factor holds."""
-        chained = [index for index in node.plate if index.dim.root.chain]
-        if self.request.task != "filter" or not chained:
-            return ""
-        own = (r.time for r in self.unknowns.relations if r.source is node.source and chained[0] in r.plate)
-        return f", time={Printer(self, node.plate).aligned(next(own, None) or chained[0].expr, rank)}"
+        time = self.time_of(node) if self.request.task == "filter" else None
+        return f", time={Printer(self, node.plate).aligned(time, rank)}" if time else ""
+
+    def time_of(self, node: Node) -> Expr | None:
+        """When a node holds along its plate's chain, if it has one."""
+        index = next((index for index in node.plate if index.dim.root.chain), None)
+        own = (r.time for r in self.unknowns.relations if r.source is node.source and index in r.plate)
+        return next(own, index.expr) if index else None

@@ -143,7 +143,7 @@ def _factor(context: Context, stage: Stage) -> str:
     if stage.rule == "Predict" and variable:
         arguments += [f"states={context.state_count(stage.name)}"] if variable.states else [f"own={own}"] * bool(rank)
         arguments += ["lists_values=True"] * counts_states(context, stage.as_prediction())
-    if not stage.defines and (time := _time(stage)):
+    if not stage.defines and (time := _time(context, stage)):
         arguments.append(f"time={printer.code(time)}")
     hint = "predicted" if stage.rule == "Predict" else "given" if stage.defines else "seen"
     details = ", ".join([quoted(stage.source.text), plate, function, *arguments])
@@ -178,13 +178,13 @@ def _outside(expr: Expr, bound: dict[Expr, str], replacements: dict[Expr, Expr])
     return expr.replace({**replacements, **{part: part for part in bound}})
 
 
-def _time(stage: Stage) -> Expr | None:
-    """When an observation arrives: at its own place along the chain, or else at that of the plate."""
+def _time(context: Context, stage: Stage) -> Expr | None:
+    """When an observation arrives: at its own place along the chain, or else when its statement holds."""
     if stage.target:
         for position, dim in zip(stage.target.positions, stage.target.base.shape, strict=False):
             if dim.root.chain and not position.shape:
                 return position
-    return next((index.expr for index in stage.plate if index.dim.root.chain), None)
+    return context.time_of(stage)
 
 
 def _learn(context: Context, evidence: str, posterior: str, roles: Roles) -> str:
