@@ -13,6 +13,7 @@ import numpy as np
 
 from fgdsl.arrays import Floats, Shape, contracted, summed_to
 from fgdsl.regions import gaussian
+from fgdsl.regions.gaussian.factors import Definition
 from fgdsl.regions.gaussian.linear import Linear, Term, as_linear
 from fgdsl.rules import plates
 from fgdsl.rules.messages import Marginal, Site
@@ -27,7 +28,7 @@ ILL_CONDITIONED = 1e9  # beyond it, the inverse of a correlation matrix would am
 class Factor:
     """value = mean + noise, where the value may be unknown. Its `query` belongs in the region's plan."""
 
-    def __init__(self, value: Any, mean: Any, noise: Noise) -> None:
+    def __init__(self, value: Any, mean: Any, noise: Noise, definition: Definition | None = None) -> None:
         self.noise, self.seen = noise, np.asarray(True)
         if not isinstance(value, Linear) and np.isnan(plain(value)).any():
             self.seen = ~np.isnan(value)
@@ -38,7 +39,7 @@ class Factor:
         error = self.error.untraced()
         if self.traced:
             error = plates.join(error if noise.full else error[..., None], *map(self._read, self.traced))
-        self.query = gaussian.query(error, vector=self.is_vector)
+        self.query = gaussian.query(error, self.is_vector, noise_of=None if self.traced else definition)
 
     def _read(self, term: Term) -> Linear:
         """The unknowns that a term multiplies, as one vector for each value."""

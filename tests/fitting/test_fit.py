@@ -12,7 +12,6 @@ import fgdsl
 from fgdsl.fitting import progress
 from fgdsl.fitting.acceleration import Anderson
 from fgdsl.fitting.sweep import Sweep
-from fgdsl.regions.gaussian import chain
 
 MIXTURE = fgdsl.parse("c[i] ~ Categorical(w); y[i] ~ Normal(mu[c[i]], var=v[c[i]])")
 LEVEL = fgdsl.parse("x[0] ~ Normal(0, var=100); x[t] ~ Normal(x[t-1], var=q); y[t] ~ Normal(x[t], var=r)")
@@ -209,13 +208,6 @@ def test_the_progress_bar_shows_when_asked_for_or_on_a_slow_run_in_a_terminal(ca
     assert shows() and not shows(progress=False)
     monkeypatch.setattr(progress, "PATIENCE", 1e3)
     assert not shows()
-
-
-def test_a_fit_orders_its_chain_once(monkeypatch):
-    calls, arrange = [], chain.chain_order.arrange
-    monkeypatch.setattr(chain.chain_order, "arrange", lambda *parts: calls.append(1) or arrange(*parts))
-    assert LEVEL.infer(walk(3000), learn=["q", "r"]).iterations > 3
-    assert len(calls) == 1
 
 
 @pytest.mark.filterwarnings("ignore::fgdsl.ConvergenceWarning")

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -437,6 +438,33 @@ def test_covariances_agree_with_square_roots(model, halves, monkeypatch):
     assert_agrees(
         belief, SimpleNamespace(form=form, log_normaliser=reference.log_normaliser, marginal=reference.marginal)
     )
+
+
+def asking_noises(form, marked=True):
+    """With a query for the noise of each definition."""
+    noises = [query(each.mean - each.target, each.noise.full, each if marked else None) for each in form.definitions]
+    return replace(form, queries=(*noises, *form.queries))
+
+
+@pytest.mark.parametrize("model", WIDTHS)
+def test_a_definition_tells_its_noise(model):
+    form = asking_noises(form_of(*model(np.random.default_rng(0), 12)))
+    check(form, random_sites(form, 0))
+
+
+@pytest.mark.parametrize("model", [local_level, time_varying, coupled, level_season_regression, unstable, from_flat])
+def test_noises_take_no_room_and_agree_in_every_form(model, monkeypatch):
+    monkeypatch.setattr(chain_continuation, "LONG", 0)
+    monkeypatch.setattr(chain_continuation, "RUN_UP", 4)
+    plain = without_ports(model(np.random.default_rng(0), 1000))
+    form, spelled_out = asking_noises(plain), asking_noises(plain, marked=False)
+    assert chain.prepare(form, np.inf).slots.width == chain.prepare(plain, np.inf).slots.width
+    belief, reference = by_both_forms(form, monkeypatch)[0], by_both_forms(spelled_out, monkeypatch)[2]
+    for own, other in zip(form.queries, spelled_out.queries, strict=True):
+        got, want = belief.marginal(own), reference.marginal(other)
+        np.testing.assert_allclose(got[:2], want[:2], atol=1e-8)
+        if own.vector:
+            np.testing.assert_allclose(got.cov(), want.cov(), atol=1e-8)
 
 
 @pytest.mark.parametrize("seed", range(40))

@@ -60,30 +60,34 @@ class GaussianRegion:
         printer = self.context.printer(node)
         rank = max(node.value.rank, node.mean.rank)
         mean, noise = printer.aligned(printer.finite(node.mean), rank), printer.noise(node.noise, rank)
-        mean = self._named(node, mean)
+        mean, definition = self._named(node, mean), []
         if node.defines:
             code = f"gaussian.define({printer.code(node.value)}, {mean}, {noise})"
-            self.add(f"{node.name}_given", f"options.past.unless_carried({code})" if node.spares_carried else code)
+            if node.spares_carried:
+                self.add(f"{node.name}_given", f"options.past.unless_carried({code})")
+            else:
+                definition = [self.add(f"{node.name}_given", code)]
         else:
             value, time = printer.aligned(printer.finite(node.value), rank), self.context.time(node, rank)
             if node.mean.contains(lambda part: part.op == "tangent"):
                 value = f"{self.context.curves.turn}.seen({value})"
             self.add(f"{node.name}_seen", f"gaussian.observe({value}, {mean}, {noise}, {quoted(node.label)}{time})")
         if learned := inputs_in(node.mean, node.noise, node.value).intersection(self.context.learned):
-            self._add_gradient(node, replace(printer, traced=True), learned)
+            self._add_gradient(node, replace(printer, traced=True), learned, *definition)
 
     def _named(self, node: Gaussian, mean: str) -> str:
         """A step of its own is left out of a fit's sweeps, unless it reads a parameter."""
         is_worth_it = self.context.has_fit and node.mean.variables and not node.mean.variable
         return self.steps.add(f"{node.name}_mean", mean) if is_worth_it else mean
 
-    def _add_gradient(self, node: Gaussian, printer: Printer, learned: set[str]) -> None:
+    def _add_gradient(self, node: Gaussian, printer: Printer, learned: set[str], *definition: str) -> None:
         if node.noise is None or self.context.unknowns.gridded or self.context.curves.curves:
             self.context.fitting.differenced |= learned
             return
         rank = max(node.value.rank, node.mean.rank)
-        mean = self._named(node, printer.aligned(node.mean, rank))
-        parts = printer.aligned(node.value, rank), mean, printer.noise(node.noise, rank)
+        value, mean, noise = (_unchecked(part, learned) for part in (node.value, node.mean, node.noise))
+        traced_mean = self._named(node, printer.aligned(mean, rank))
+        parts = printer.aligned(value, rank), traced_mean, printer.noise(noise, rank), *definition
         factor = self.steps.new(f"{node.name}_factor", f"gradients.Factor({', '.join(parts)})")
         self.parts.append(f"{factor}.query")
         self.context.fitting.messages.append(f"*{factor}.messages({self.belief}.marginal({factor}.query))")
@@ -132,6 +136,12 @@ class GaussianRegion:
         context.runs.append(run := self.loop or self.belief)
         mode = f"gaussian.log_joint({plan}, {run})"
         context.evidence.append(mode if request.task == "most_probable" else f"{run}.log_evidence")
+
+
+def _unchecked(expr: Expr, learned: set[str]) -> Expr:
+    """Without the checks of learned inputs, which the factor itself makes in the same sweep."""
+    checks = expr.parts(lambda part: part.op == "check" and not learned.isdisjoint(inputs_in(part)))
+    return expr.replace({check: _unchecked(check.args[0], learned) for check in checks})
 
 
 def over_plate(printer: Printer, projection: Expr) -> str:

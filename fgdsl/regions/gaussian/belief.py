@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Protocol
 
-from fgdsl.regions.gaussian.factors import Port, Query
+from fgdsl.regions.gaussian.factors import Form, Port, Query
 from fgdsl.rules.messages import Marginal, Moments, Site
 
 Sites = Mapping[Port, Site]
@@ -37,3 +37,6 @@ class Solver(Protocol):
 
     def solve(self, sites: Sites) -> Belief:
         """Raises `Improper`, or `InferenceError` for noiseless observations that contradict each other."""
+
+    def renewed(self, form: Form) -> Solver | None:
+        """A solver for a form with other numbers, which keeps what does not depend on them. None if that cannot be."""

@@ -88,7 +88,9 @@ class ChainSolver:
         form = chain_inputs.absorb(form)
         elements = Elements(form.variables)
         self.filtering = filtering
-        batches, order = chain_order.arrange(lower(form, elements, filtering), elements, filtering)
+        batches = lower(form, elements, filtering)
+        self._first_order = chain_order.arrange(batches, elements, filtering)
+        batches, order = chain_order.with_running_sums(batches, self._first_order)
         self.operations = chain_schedule.pack(batches)
         self._definer = chain_schedule.definers(batches, len(order))
         self.sequence = chain_schedule.as_early_as_possible(batches, self.operations, self._definer, order)
@@ -108,11 +110,12 @@ class ChainSolver:
         self.detail = f"{len(self.sequence):,} steps, state width {width}"
 
     def renewed(self, form: Form) -> ChainSolver | None:
-        """A solver for a form of the same structure with other numbers. None if the schedule does not fit it."""
-        if self.filtering:
-            return None
+        """Keeps the schedule, if that fits."""
         form = chain_inputs.absorb(form)
-        batches = lower(form, Elements(form.variables), False)
+        elements = Elements(form.variables)
+        if self.filtering or elements.count != len(self._first_order):
+            return None
+        batches, _ = chain_order.with_running_sums(lower(form, elements, False), self._first_order)
         if len(batches) != len(self.batches) or not all(map(Batch.fits, batches, self.batches)):
             return None
         solver = copy.copy(self)
@@ -131,8 +134,8 @@ class ChainSolver:
         return chain_schedule.allot(self.sequence, self.operations, self._definer)
 
     def solve(self, sites: Sites) -> ChainBelief:
-        ported = [batch for batch in self.batches if batch.kind == SITE]
-        parameters = np.zeros((2, sum(map(len, ported))))
+        ends = [rows.stop for asker, (rows, _) in self.places.items() if isinstance(asker, Port)]
+        parameters = np.zeros((2, max(ends, default=0)))  # each site at the place of its cavity
         for port, site in sites.items():
             if port in self.places:
                 parameters[0, self.places[port][0]], parameters[1, self.places[port][0]] = site
@@ -226,8 +229,11 @@ def _places(batches: list[Batch]) -> tuple[dict[Factor, tuple[slice, slice]], tu
     places, rows, entries = {}, 0, 0
     for batch in batches:
         own_rows, own_entries = (len(batch) * size for size in chain_schedule.result_sizes(batch))
-        if own_rows and batch.factor is not None:
-            places[batch.factor] = slice(rows, rows + own_rows), slice(entries, entries + own_entries)
+        if batch.answers and batch.factor:
+            places[batch.noise_query or batch.factor] = (
+                slice(rows, rows + own_rows),
+                slice(entries, entries + own_entries),
+            )
         rows, entries = rows + own_rows, entries + own_entries
     return places, (rows, entries)
 

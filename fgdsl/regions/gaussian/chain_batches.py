@@ -48,6 +48,7 @@ class Batch:
     noise: Floats  # (operations, rows, any)
     factor: Factor | None = None
     times: Integers | None = None  # (operations,), when filtering
+    noise_query: Query | None = None  # which a definition answers by itself, so that its reads need not be held
 
     def __len__(self) -> int:
         return len(self.reads)
@@ -55,6 +56,11 @@ class Batch:
     @property
     def rows(self) -> int:
         return self.weights.shape[1]
+
+    @property
+    def answers(self) -> bool:
+        """Whether it gives a port or a query its results."""
+        return self.kind in (SITE, ASK) or self.noise_query is not None
 
     def fits(self, other: Batch) -> bool:
         """Whether it differs from the other only in its numbers."""
@@ -87,11 +93,14 @@ class Elements:
 
 def lower(form: Form, elements: Elements, filtering: bool) -> list[Batch]:
     """Definitions come first, then observations, ports and queries."""
-    definitions = [_definition(each, elements) for each in form.definitions if each.target.size]
+    of_noise = {} if filtering else {each.noise_of: each for each in form.queries}
+    definitions = [_definition(each, of_noise.get(each), elements) for each in form.definitions if each.target.size]
+    answered = {batch.noise_query for batch in definitions}
+    queries = [each for each in form.queries if each.projection.size and each not in answered]
     others = [
         *(_observation(each, elements) for each in form.observations if each.mean.size),
         *(rows_of(SITE, each, each.projection, False, elements) for each in form.ports if each.projection.size),
-        *(rows_of(ASK, each, each.projection, each.vector, elements) for each in form.queries if each.projection.size),
+        *(rows_of(ASK, each, each.projection, each.vector, elements) for each in queries),
     ]
     if filtering:
         others = [replace(batch, times=_times(batch)) for batch in others]
@@ -197,7 +206,7 @@ def _covariances(factor: Definition | Observation) -> Floats:
     return _listed(factor.noise.spread, plate, (rows, rows))
 
 
-def _definition(definition: Definition, elements: Elements) -> Batch:
+def _definition(definition: Definition, noise_query: Query | None, elements: Elements) -> Batch:
     mean, noise = definition.mean, definition.noise
     variable, _, positions = definition.target.terms[0]
     targets = _spread(elements.numbers(variable, positions[..., 0]), mean.shape)
@@ -211,7 +220,7 @@ def _definition(definition: Definition, elements: Elements) -> Batch:
         else:
             root = np.sqrt(_per_row(noise.spread, mean.shape, grouped))[..., None] * np.eye(batch.rows)
         own = np.require(targets.reshape(-1, batch.rows), requirements=("C", "W"))
-        return replace(batch, targets=own, noise=root[..., root.any(axis=(0, 1))])
+        return replace(batch, targets=own, noise=root[..., root.any(axis=(0, 1))], noise_query=noise_query)
 
     if isinstance(definition, Driven):
         return lowered(grouped=definition.root.shape[1] > 1)

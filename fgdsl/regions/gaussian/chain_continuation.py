@@ -98,7 +98,8 @@ class Passes:
             return guess, self._forward(second, guess, "late")
 
         def back_from_a_guess() -> tuple[State, State]:
-            guess = self._backward(self._forward(self._unasked(second[:reach]), early.end, "run-up"), self._state())
+            run_up = self._forward(self._unasked(second[:reach]), early.end, "run-up")
+            guess = self._backward(run_up, self._state(), answers=False)
             return guess, self._backward(early, guess)
 
         early, ahead = _beside(lambda: self._forward(first, start, "early"), from_a_guess)

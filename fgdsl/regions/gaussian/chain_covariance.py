@@ -299,6 +299,26 @@ def _undefine(work: _Work, rows: int, length: int, weights: Pointer) -> None:
 
 
 @part
+def _answer_noise(work: _Work, rows: int, noise: Pointer, means: Pointer, variances: Pointer, block: Pointer) -> None:
+    """Minus a definition's noise has the mean −Qλ and the covariance Q − QΛQ, with λ and Λ taken at its targets."""
+    targets = work.targets
+    for n in range(rows):
+        own, pull = ahead(noise, n * rows), 0.0
+        for k in range(rows):
+            pull, product = pull + own[k] * work.vector[targets[k]], 0.0
+            for j in range(rows):
+                product += own[j] * work.matrix[targets[k] * work.stride + targets[j]]
+            work.numbers[k] = product
+        for k in range(n + 1):
+            covariance = own[k]
+            for j in range(rows):
+                covariance -= work.numbers[j] * noise[k * rows + j]
+            if rows > 1:
+                block[n * rows + k] = block[k * rows + n] = covariance
+        means[n], variances[n] = -pull, covariance
+
+
+@part
 def _unobserve(work: _Work, row: Pointer, link: Pointer) -> None:
     """With the gain K: λ −= row (K·λ + mean · precision), and Λ = (I − K row)ᵀ Λ (I − K row) + precision · rowᵀ row."""
     width, product, precision = work.width, work.numbers, link[work.width]
@@ -338,6 +358,8 @@ def backward(
         rows, length = layout.rows, layout.length
         weights = ahead(pointer(numbers), layout.weights + operation * layout.weights_step)
         offsets = ahead(pointer(numbers), layout.offsets + operation * layout.offsets_step)
+        first = layout.results + operation * layout.results_step
+        block = ahead(pointer(covariances), layout.covariances + operation * layout.covariances_step)
         if layout.kind == ASK and not answers:
             for n in range(rows):
                 written -= 0 if np.isnan(offsets[n]) else width
@@ -346,6 +368,9 @@ def backward(
         if layout.kind == DEFINE:
             targets = ahead(pointer(links), layout.targets + operation * layout.targets_step)
             _locate(targets, rows, pointer(slots), work.targets)
+            if answers and layout.answers:
+                noise = ahead(pointer(numbers), layout.noise + operation * layout.noise_step)
+                _answer_noise(work, rows, noise, ahead(pointer(means), first), ahead(pointer(variances), first), block)
             if not _stays(work, rows, length, weights):
                 _undefine(work, rows, length, weights)
             continue
@@ -359,7 +384,7 @@ def backward(
             if layout.kind == OBSERVE:
                 _unobserve(work, row, link)
                 continue
-            result = layout.results + operation * layout.results_step + n
+            result = first + n
             _times_matrix(work, link, product)
             if rows > 1:
                 for c in range(0, width, LANES):
@@ -372,7 +397,6 @@ def backward(
                 return False
             pointer(means)[result] += dot(link, work.vector, width)
             pointer(variances)[result] = variance
-            block = ahead(pointer(covariances), layout.covariances + operation * layout.covariances_step)
             for k in range(n, rows if rows > 1 else 0):
                 block[n * rows + k] = block[k * rows + n] = dot(ahead(link, (k - n) * width), row, width)
     return True

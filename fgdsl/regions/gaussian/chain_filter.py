@@ -176,14 +176,17 @@ def _run(
                 _move(front, slot_count + n, slot[targets[n]])
                 expires[slot[targets[n]]] = pointer(last_use)[targets[n]]
             _admit(front, layout.sources, layout.kind == FLAT, expires, slot_count, now)
-        elif layout.kind > SITE:
+            length = padded(tally.sources)
+            if layout.answers:
+                _ask_noise(front, layout.rows, layout.sources, noise)
+        if layout.answers and layout.kind != SITE:
             footer = write(front, ASKED, layout.rows * length + padded(layout.rows))
             footer[0], footer[1], footer[2] = (
                 layout.rows,
                 result,
                 layout.covariances + operation * layout.covariances_step,
             )
-        elif tilted:
+        elif tilted and OBSERVE <= layout.kind <= SITE:
             absorb_tilt(front)
         is_last = now == len(batch) - 1
         if is_last:
@@ -253,6 +256,16 @@ def _admit(front: Front, sources: int, flat: bool, expires: Pointer, slot_count:
         front.held[held] = slot
         held += expires[slot] > now
     tally.held, front.held[held] = held, TILT_SLOT
+
+
+@part
+def _ask_noise(front: Front, rows: int, sources: int, noise: Pointer) -> None:
+    """The body of a record that asks for the newest sources times −noise."""
+    body, length = ahead(front.tape, front.tally.written), padded(front.tally.sources)
+    clear(body, rows * length + rows)
+    for n in range(rows):
+        for k in range(sources):
+            body[n * length + front.tally.sources - sources + k] = -noise[n * sources + k]
 
 
 class _Change(NamedTuple):

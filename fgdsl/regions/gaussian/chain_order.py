@@ -30,14 +30,18 @@ from fgdsl.regions.gaussian.linear import Variable
 LONG = 8  # a row that reads more elements than this, beyond twice its operation's rows, may be summed as they pass
 
 
-def arrange(batches: list[Batch], elements: Elements, filtering: bool) -> tuple[list[Batch], Array]:
-    """The batches with their long rows turned into running sums, and the order of all elements, new ones included."""
+def arrange(batches: list[Batch], elements: Elements, filtering: bool) -> Array:
+    """The order of the elements."""
     summed = [batch for batch in batches if _is_long(batch)]
     if not summed and _is_lone_chain(batches, elements):
-        return batches, np.arange(elements.count, dtype=np.int32)  # its own definitions put a lone chain in order
+        return np.arange(elements.count, dtype=np.int32)  # its own definitions put a lone chain in order
     ties = [batch for batch in batches if filtering or batch not in summed or not _has_few_rows(batch)]
-    order = _order(batches, ties, elements, filtering)
-    if not summed:
+    return _order(batches, ties, elements, filtering)
+
+
+def with_running_sums(batches: list[Batch], order: Array) -> tuple[list[Batch], Array]:
+    """The batches with their long rows turned into running sums, and the order of all elements, new ones included."""
+    if not (summed := [batch for batch in batches if _is_long(batch)]):
         return batches, order
     rank = _ranks(order)
     definitions, rest = [], []
@@ -47,7 +51,7 @@ def arrange(batches: list[Batch], elements: Elements, filtering: bool) -> tuple[
             rank = np.concatenate([rank, rank[sums.reads[:, 0]]])
             definitions += [sums] if len(sums) else []
         rest.append(batch)
-    return definitions + rest, schedule.sorted_by(rank, elements.count)
+    return definitions + rest, schedule.sorted_by(rank, len(order))
 
 
 def in_order_of_time(sequence: Array, batches: list[Batch], elements: Elements, order: Array) -> tuple[Array, Array]:

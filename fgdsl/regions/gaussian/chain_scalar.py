@@ -72,6 +72,13 @@ def _product(
     ), share * weight * variance if weight else 0.0
 
 
+@part
+def _noise(own: float, mean: float, variance: float, precision: float, weighted_mean: float) -> tuple[float, float]:
+    """The belief in minus a definition's noise of variance `own`, from the same two for the element that it defines."""
+    share = own / (1 + variance * precision)
+    return share * (precision * mean - weighted_mean), share * (1 + (variance - own) * precision)
+
+
 @kernel
 def _forward(
     sequence: Array,
@@ -96,6 +103,11 @@ def _forward(
             if variance < 0 <= spread + noise * noise:
                 return np.inf
             mean, variance = predicted, spread + noise * noise
+            if layout.answers:
+                result = layout.results + operation * layout.results_step
+                first[result], second[result] = (
+                    _noise(noise * noise, mean, variance, first[result], second[result]) if met else (mean, variance)
+                )
             continue
         if layout.kind == OBSERVE:
             if np.isnan(offset):
@@ -144,15 +156,18 @@ def _backward(
         weight = number[layout.weights + operation * layout.weights_step]
         offset = number[layout.offsets + operation * layout.offsets_step]
         noise = number[layout.noise + operation * layout.noise_step] if layout.sources else 0.0
+        result, own = layout.results + operation * layout.results_step, (precision, weighted_mean)
         if layout.kind == DEFINE:
+            if layout.answers:
+                first[result], second[result] = (
+                    _noise(noise * noise, first[result], second[result], *own) if met else own
+                )
             passed = weight / (1 + precision * (noise * noise))
             precision, weighted_mean = weight * precision * passed, (weighted_mean - precision * offset) * passed
         elif layout.kind == OBSERVE:
             if not np.isnan(offset):
                 precision, weighted_mean = precision + weight * weight / noise, weighted_mean - weight * offset / noise
         else:
-            result = layout.results + operation * layout.results_step
-            own = precision, weighted_mean
             first[result], second[result] = (
                 _product(weight, offset, first[result], second[result], *own) if met else own
             )

@@ -8,7 +8,7 @@ import numpy as np
 
 from fgdsl.arrays import Array, Floats
 from fgdsl.kernels import kernel
-from fgdsl.regions.gaussian.chain_batches import ASK, FLAT, SITE, Batch, Unsuitable
+from fgdsl.regions.gaussian.chain_batches import FLAT, Batch, Unsuitable
 from fgdsl.regions.gaussian.chain_vectors import Pointer, ahead, part, pointer
 
 ZERO_SLOT, TILT_SLOT, FIRST_SLOT = range(3)
@@ -16,7 +16,7 @@ ZERO_SLOT, TILT_SLOT, FIRST_SLOT = range(3)
 # One record per batch. The weights of operation n start at `weights + n * weights_step` in their pool, and so on.
 _PLACES = ("reads", "targets", "weights", "offsets", "noise", "results", "covariances")
 LAYOUT = np.dtype(
-    [(name, np.int64) for name in ("kind", "rows", "length", "sources")]
+    [(name, np.int64) for name in ("kind", "rows", "length", "sources", "answers")]
     + [(name + suffix, np.int64) for name in _PLACES for suffix in ("", "_step")]
 )
 
@@ -57,7 +57,7 @@ def layouts(batches: list[Batch]) -> Array:
         return start, step
 
     for batch in batches:
-        record = [batch.kind, batch.rows, batch.reads.shape[1], batch.noise.shape[2]]
+        record = [batch.kind, batch.rows, batch.reads.shape[1], batch.noise.shape[2], batch.answers]
         for array in batch.reads, batch.targets:
             record += place("links", len(array), array.size // len(array))
         for array in batch.weights, batch.offsets, batch.noise:
@@ -76,7 +76,7 @@ def numbers(batches: list[Batch]) -> Floats:
 
 def result_sizes(batch: Batch) -> tuple[int, int]:
     """How many means, and how many entries of a covariance matrix, each operation gives."""
-    rows = batch.rows if batch.kind in (SITE, ASK) else 0
+    rows = batch.rows if batch.answers else 0
     return rows, rows * rows if rows > 1 else 0
 
 

@@ -33,7 +33,7 @@ UNBOUNDED = 1e200
 
 
 class Results(NamedTuple):
-    """The cavities of all sites, then the marginals of all queries."""
+    """The cavities of all sites and the marginals of all queries, one batch after another."""
 
     means: Floats
     variances: Floats

@@ -46,9 +46,22 @@ class DenseSolver:
     name = "dense"
     exact = True
 
-    def __init__(self, form: Form, flops: float) -> None:
-        self.form, self.cost = form, flops
+    def __init__(self, form: Form, flops: float, prior: dense_prior.Prior | None = None) -> None:
+        self.form, self.cost, self._prior = form, flops, prior
         self.designs = {port: Design(port.projection, form, swept=True) for port in form.ports}
+
+    def renewed(self, form: Form) -> DenseSolver | None:
+        """Keeps all that it has made of the factors that are still the same."""
+        old = self.form
+        if form.size != old.size or math.isinf(flops := cost(form)):
+            return None
+        if (form.variables, form.definitions) != (old.variables, old.definitions):
+            return DenseSolver(form, flops)
+        if (form.observations, form.ports) != (old.observations, old.ports):
+            return DenseSolver(form, flops, self._prior)
+        solver = copy.copy(self)
+        solver.form = form
+        return solver
 
     def solve(self, sites: Sites) -> DenseBelief:
         belief = DenseBelief(self, sites)
@@ -109,16 +122,17 @@ class DenseSolver:
     @cached_property
     def base(self) -> tuple[Joint, Sited]:
         """The joint without sites. Observations are left pending when only sites can make it proper."""
-        joint, noisy = _restricted_prior(self.form)
+        self._prior = self._prior or dense_prior.prior(self.form)
+        joint, noisy = _restricted(self._prior, self.form)
         if noisy:
             with suppress(Improper):
                 return multiply(joint, lambda: _pieces(noisy)).joint, []
         return joint, noisy
 
 
-def _restricted_prior(form: Form) -> tuple[Joint, Sited]:
+def _restricted(prior: dense_prior.Prior, form: Form) -> tuple[Joint, Sited]:
     """The definitions with the noiseless observations, and the noisy observations as sites."""
-    joint, hidden = dense_prior.prior(form)
+    joint, hidden = copy.copy(prior.joint), prior.hidden
     noisy: Sited = []
     noiseless: list[tuple[str, Design, Integers]] = []
     for observation in form.observations:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 from scipy.linalg import blas, lapack
@@ -21,8 +22,12 @@ AGREEMENT = 1e-9  # of redundant observations, relative to the numbers in them
 ELIGIBLE = 1e-3  # a row may be the next pivot if it is this large beside the largest
 
 
-def prior(form: Form) -> tuple[Joint, Floats]:
-    """The joint, and for each unknown the deviation that the rounding of singular covariances could hide."""
+class Prior(NamedTuple):
+    joint: Joint
+    hidden: Floats  # for each unknown, the deviation that the rounding of singular covariances could hide
+
+
+def prior(form: Form) -> Prior:
     size = form.size
     targets = [_targets(definition, form) for definition in form.definitions]
     is_flat = np.zeros(size, bool)
@@ -42,7 +47,8 @@ def prior(form: Form) -> tuple[Joint, Floats]:
         columns = _propagated(columns, form, targets)
     root = np.ascontiguousarray(columns[:, 2:])
     diagonal = root.shape == (size, size) and np.count_nonzero(root) == np.count_nonzero(root.diagonal())
-    return Joint(columns[:, 0].copy(), root, 0.0, len(flat), root.diagonal() if diagonal else None), abs(columns[:, 1])
+    joint = Joint(columns[:, 0].copy(), root, 0.0, len(flat), root.diagonal() if diagonal else None)
+    return Prior(joint, abs(columns[:, 1]))
 
 
 def _flat(values: Array, shape: Shape) -> Array:

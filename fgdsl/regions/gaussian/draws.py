@@ -91,8 +91,7 @@ class Sampler:
         }
 
     def _means(self, form: Form, sites: Sites) -> Values:
-        renewed = self._solver.renewed(form) if hasattr(self._solver, "renewed") else None
-        self._solver = renewed or choose(form, (), False, None)[0]
+        self._solver = (self._solver and self._solver.renewed(form)) or choose(form, (), False, None)[0]
         with self.plan.threads():
             belief = self._solver.solve(sites)
             return {v: belief.marginal(query).mean for v, query in zip(form.variables, form.queries, strict=True)}

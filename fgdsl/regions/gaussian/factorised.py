@@ -6,6 +6,7 @@ found directly, and each cavity's mean follows from them. That removes the slow 
 
 from __future__ import annotations
 
+import copy
 import math
 from functools import cache, cached_property
 from typing import NamedTuple
@@ -40,15 +41,9 @@ class FactorisedSolver:
     max_iterations = 200
 
     def __init__(self, form: Form, independent: set[str]) -> None:
-        self.rows = rows = lower(form)
-        self.everything = stacked([rows.noisy, rows.constraints, rows.ports], rows.size)
-        exact = np.zeros(len(rows.constraints.offset))
-        self.fixed = Site(
-            np.append(1 / rows.variances, exact + np.inf), np.append(-rows.noisy.offset / rows.variances, exact)
-        )
-        self.first_port, self.has_offsets = len(self.fixed.precision), rows.ports.offset.any()
-        self.prior = Prior.of(rows, self.everything.matrix)
-        self.detail = f"{rows.size:,} unknowns, {self.everything.matrix.nnz:,} messages"
+        self._bind(form)
+        self.prior = Prior.of(self.rows, self.everything.matrix)
+        self.detail = f"{self.rows.size:,} unknowns, {self.everything.matrix.nnz:,} messages"
         names = ", ".join(variable.name for variable in form.variables)
         reason = "as factorize= asks" if independent else "since their joint posterior is too costly"
         self.approximation = (
@@ -56,6 +51,27 @@ class FactorisedSolver:
             " small, and so is the evidence approximate."
         )
         self._last: _State | None = None
+
+    def _bind(self, form: Form) -> None:
+        self.rows = rows = lower(form)
+        self.everything = stacked([rows.noisy, rows.constraints, rows.ports], rows.size)
+        exact = np.zeros(len(rows.constraints.offset))
+        self.fixed = Site(
+            np.append(1 / rows.variances, exact + np.inf), np.append(-rows.noisy.offset / rows.variances, exact)
+        )
+        self.first_port, self.has_offsets = len(self.fixed.precision), rows.ports.offset.any()
+
+    def renewed(self, form: Form) -> FactorisedSolver | None:
+        """Keeps the prior's order and the last messages, if the rows read the same unknowns."""
+        solver = copy.copy(self)
+        solver._bind(form)
+        new, old = solver.everything.matrix, self.everything.matrix
+        indices = (new.shape, old.shape), (new.indptr, old.indptr), (new.indices, old.indices)
+        if solver.rows.defined != self.rows.defined or not all(np.array_equal(*pair) for pair in indices):
+            return None
+        solver.prior = self.prior and self.prior.renewed(new, solver.rows.variances)
+        solver._last = self._last and self._last._replace(messages=self._last.messages._replace(rows=new))
+        return solver
 
     def solve(self, sites: Sites) -> FactorisedBelief:
         belief = FactorisedBelief(self, sites, self._last)

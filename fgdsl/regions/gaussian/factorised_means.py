@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -94,18 +95,21 @@ class Prior:
         tied, budget = tied[own & (lengths > 1)], PRIOR_BUDGET * everything.nnz + 1e9
         if not len(tied) or 100 * np.sum(lengths[own] ** 2.0) > budget:
             return None
+        from fgdsl.regions.gaussian.sparse_cholesky import analyse
         from fgdsl.regions.gaussian.sparse_order import minimum_degree
 
         pattern = gram(abs(definitions[tied]), np.ones(len(tied)))
-        order = minimum_degree(pattern, budget)
-        return order and cls(everything, tied, 1 / rows.variances[tied], pattern, order.unknowns, order.head)
+        if (order := minimum_degree(pattern, budget)) is None:
+            return None
+        analysed = analyse(pattern[order.unknowns][:, order.unknowns], order.head)
+        return cls(everything, rows.variances, tied, order.unknowns, analysed)
 
-    def __init__(self, rows: Matrix, tied: Array, weights: Floats, pattern: Matrix, order: Array, head: int) -> None:
-        from fgdsl.regions.gaussian.sparse_cholesky import analyse
+    def __init__(self, rows: Matrix, variances: Floats, tied: Array, order: Array, pattern: Any) -> None:
+        self._tied, self._order, self._pattern, self._squares = tied, order, pattern, rows.multiply(rows).T
+        self._precision = gram(rows[tied][:, order], 1 / variances[tied])
 
-        self._tied, self._order, self._squares = tied, order, rows.multiply(rows).T
-        self._precision = gram(rows[tied][:, order], weights)
-        self._pattern = analyse(pattern[order][:, order], head)
+    def renewed(self, rows: Matrix, variances: Floats) -> Prior:
+        return Prior(rows, variances, self._tied, self._order, self._pattern)
 
     def preconditioner(self, weights: Floats) -> Operator:
         """The inverse of their precision plus the diagonal of the other rows'."""

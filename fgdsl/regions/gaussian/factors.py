@@ -44,10 +44,15 @@ class Port:
 
 @dataclass(frozen=True, eq=False)
 class Query:
-    """Projections whose marginal will be asked for. `vector` says that the covariance along the last axis may be."""
+    """Projections whose marginal will be asked for. `vector` says that the covariance along the last axis may be.
+
+    With `noise_of`, they are that definition's mean less its target. A back end may then have a quicker way, whose
+    variances are accurate only beside the noise's own.
+    """
 
     projection: Linear
     vector: bool
+    noise_of: Definition | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,8 +90,8 @@ def port(projection: Linear, label: str, time: Integers | None = None) -> Port:
     return Port(projection, label, time)
 
 
-def query(projection: Linear, vector: bool = False) -> Query:
-    return Query(projection, vector)
+def query(projection: Linear, vector: bool = False, noise_of: Definition | None = None) -> Query:
+    return Query(projection, vector, noise_of)
 
 
 @dataclass(frozen=True, eq=False)

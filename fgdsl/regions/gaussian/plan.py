@@ -52,7 +52,7 @@ class Plan:
             (*self.ports, *self.fixed_sites),
             tuple(only(Query)),
         )
-        self.solver: Any = like.solver.renewed(self.form) if like and hasattr(like.solver, "renewed") else None
+        self.solver: Any = like.solver.renewed(self.form) if like else None
         self._reason: str = like._reason if like else ""
         if self.solver is None:
             self.solver, self._reason = choose(self.form, factorize, filtering, backend)
@@ -149,7 +149,7 @@ def plan(
 ) -> Plan:
     """`backend` forces "dense", "chain", "sparse" or "factorised"; by default the cheapest exact one is chosen.
 
-    `memory` carries orderings from one plan to the next of the same structure.
+    `memory` carries the back end and its orderings from one plan to the next of the same structure.
     """
     memory = {} if memory is None else memory
     memory["plan"] = Plan(parts, factorize, filtering, backend, memory.get("plan"))

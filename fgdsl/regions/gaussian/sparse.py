@@ -107,11 +107,10 @@ class SparseSolver:
             return self._keeps_digits()
 
     def renewed(self, form: Form) -> SparseSolver | None:
-        """A solver for a form of the same structure with other numbers. None if the pattern does not fit it."""
+        """Keeps the order and the factor's pattern, if that fits."""
         rows = lower(form)
-        if not np.array_equal(rows.free, self.rows.free) or len(rows.constraints.offset) > len(
-            self._constraints.offset
-        ):
+        has_more_constraints = len(rows.constraints.offset) > len(self._constraints.offset)
+        if has_more_constraints or not np.array_equal(rows.free, self.rows.free):
             return None
         precision = gram(rows.noisy.matrix, 1 / rows.variances)
         if not np.isfinite(precision.data).all() or (_links(rows, precision) > self._links).nnz:
@@ -128,7 +127,7 @@ class SparseSolver:
             return True
         try:
             with suppress(Improper):
-                self._without_sites = self._belief(self.rows.joined({}))
+                self._without_sites = copy.copy(self)._belief(self.rows.joined({}))  # no cycle of references
         except Imprecise:
             return False
         return self._without_sites is not None or self.rows.has_flat
