@@ -76,8 +76,12 @@ class Data:
             {n: replace(_column(value), aligned=not hasattr(value, "keys")) for n, value in values.items()}
         )
 
+    def raw(self, name: str) -> Any:
+        """The value as the user gave it."""
+        return self._source[self.names[name]]
+
     def overlaid(self, columns: Mapping[str, Column]) -> Data:
-        data = Data({name: self._source[key] for name, key in self.names.items()} | dict(columns))
+        data = Data({name: self.raw(name) for name in self.names} | dict(columns))
         data._columns = self._columns | dict(columns)
         return data
 
@@ -85,7 +89,7 @@ class Data:
         """New values for a name, as a dict, Series or DataFrame if it came as one. `labels` orders their axes."""
         if name not in self.names:
             return values
-        source = self._source[self.names[name]]
+        source = self.raw(name)
         keys = [own if order is None else order for own, order in zip(self[name].keys, labels, strict=False)]
         if hasattr(source, "reindex_like"):
             return type(source)(values, *keys).reindex_like(source)
@@ -103,7 +107,7 @@ class Data:
     def __getitem__(self, name: str) -> Column:
         if name not in self._columns:
             try:
-                self._columns[name] = _column(self._source[self.names[name]])
+                self._columns[name] = _column(self.raw(name))
             except (TypeError, ValueError, OverflowError) as error:
                 raise DataError(f"{name} is not an array of numbers or labels: {error}") from None
         return self._columns[name]
@@ -131,6 +135,8 @@ def _column(value: Any) -> Column:
             categories = list(value.dtype.categories) if type(value.dtype).__name__ == "Enum" else None
             column = _column(value.to_list())
             return replace(column, categories=categories, ordered=column.ordered or categories is not None)
+        case "dask":
+            return _column(value.compute())
         case "scipy":
             return _from_sparse(value)
     if isinstance(value, np.ma.MaskedArray):
