@@ -110,10 +110,17 @@ class Model:
         return found if draws is not None else {name: values[0] for name, values in found.items()}
 
     def stream(
-        self, constants: Any = None, *, factorize: Selection = None, resume: PathLike | None = None, **options: Any
+        self,
+        constants: Any = None,
+        *,
+        factorize: Selection = None,
+        messages: Mapping[str, MessageType] | None = None,
+        resume: PathLike | None = None,
+        **options: Any,
     ) -> Stream:
         """Online inference. `constants` holds what no batch changes; or `resume` names a stream's saved file."""
-        stream = Stream(self._names, Data.of(constants), Request(factorize=_names(factorize)), options)
+        request = Request(factorize=_names(factorize), messages=_types(messages))
+        stream = Stream(self._names, Data.of(constants), request, options)
         return stream if resume is None else stream.resume(resume)
 
     def draw(self, path: PathLike | None = None, style: str = "forney", data: Any = None) -> Any:

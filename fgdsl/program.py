@@ -30,8 +30,8 @@ from fgdsl.errors import ModelError
 from fgdsl.files.text import PathLike, write_text
 from fgdsl.fitting.mixing import leaves, mixture
 from fgdsl.online import sequel
-from fgdsl.online.forecast import Ending
-from fgdsl.online.state import State, runs_step_by_step, state_after
+from fgdsl.online.forecast import forecast
+from fgdsl.online.state import State, state_after
 from fgdsl.runtime.columns import Data
 from fgdsl.runtime.options import Options
 from fgdsl.runtime.results import Posterior
@@ -135,7 +135,6 @@ class Origin:
     data: Data
     before: State | None = None
     _states: list[State] | None = None
-    _ending: Ending | None = None
 
     def sample(self, posterior: Posterior, count: int, rng: Any, query: Any) -> dict[str, Array]:
         wanted = list(posterior) if query is None else [query] if isinstance(query, str) else list(query)
@@ -152,7 +151,9 @@ class Origin:
             for _, part in leaves(posterior):
                 part.lengths = posterior.lengths
                 known = posterior.params | part.node
-                states.append(state_after(part, model, interface, self.data, growth, self.before, known))
+                states.append(
+                    state_after(part, self.program.names, model, interface, self.data, growth, self.before, known)
+                )
             self._states = states
         return self._states
 
@@ -160,14 +161,11 @@ class Origin:
         query = options.pop("query", None)
         query = query if query is None else (query,) if isinstance(query, str) else tuple(query)
         names, request = self.program.names, Request(query=query, factorize=self.program.request.factorize, online=True)
-        data = Data.of(data)
-        if runs_step_by_step(posterior):
-            model, interface = self.program.compiled.model, self.program.interface
-            self._ending = self._ending or Ending(names, model, interface, self.data, posterior)
-            predicted = self._ending.predict(data, query, options)
-        else:
-            parts = [following(names, request, state, data, False, options) for state in self.states(posterior)]
-            predicted = _mixed([weight for weight, _ in leaves(posterior)], parts) if posterior.parts else parts[0]
+        data, states, weights = Data.of(data), self.states(posterior), [weight for weight, _ in leaves(posterior)]
+        if posterior.parts:  # each part draws numbers of its own
+            options["rng"] = np.random.default_rng(Options().but(options).rng)
+        parts = [following(names, request, s, data, False, options, w) for s, w in zip(states, weights, strict=True)]
+        predicted = _mixed(weights, parts) if posterior.parts else parts[0]
         predicted.approximations = list(dict.fromkeys([*posterior.approximations, *predicted.approximations]))
         predicted.converged &= posterior.converged
         return predicted
@@ -200,9 +198,17 @@ def _mixed(weights: Any, parts: Sequence[Posterior]) -> Posterior:
 
 
 def following(
-    names: Names, request: Request, state: State, new: Data, constrains: bool, options: Mapping[str, Any]
+    names: Names,
+    request: Request,
+    state: State,
+    new: Data,
+    constrains: bool,
+    options: Mapping[str, Any],
+    share: float = 1.0,
 ) -> Posterior:
-    """The posterior of new data, given a state."""
+    """The posterior of new data, given a state, which may be a `share` of a mixture."""
+    if not constrains and (drawn := forecast(names, state, new, request.query, options, share)) is not None:
+        return drawn
     posterior, program, data, state = sequel.go_on(names, state, new, request, constrains, options, program_for)
     posterior.origin = Origin(program, data, state)
     return posterior

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from fgdsl.compiler.semantics.continuation import Growth, growth_of
+from fgdsl.compiler.semantics.continuation import growth_of
 from fgdsl.compiler.semantics.names import Names
 from fgdsl.compiler.semantics.request import Request
 from fgdsl.compiler.semantics.signature import signature_of
@@ -14,16 +14,13 @@ from fgdsl.errors import DataError, ModelError, OptionError
 from fgdsl.files.text import PathLike
 from fgdsl.fitting.mixing import leaves
 from fgdsl.online import storage
-from fgdsl.online.blocks import DiscreteBlock, GaussianBlock, ParameterBlock
-from fgdsl.online.clock import Clock
 from fgdsl.online.sequel import as_rows
-from fgdsl.online.state import Kept, State
+from fgdsl.online.state import RECORDS, State
 from fgdsl.program import following, program_for
-from fgdsl.runtime.columns import Column, Data
+from fgdsl.runtime.columns import Data
 from fgdsl.runtime.options import Options
 from fgdsl.runtime.results import Posterior
 
-_RECORDS = (State, Growth, Clock, Kept, Column, GaussianBlock, DiscreteBlock, ParameterBlock)
 _OPTIONS = ("tol", "max_iterations", "damping", "ep", "rng", "progress")
 
 
@@ -33,7 +30,9 @@ class Stream:
     def __init__(self, names: Names, constants: Data, request: Request, options: Mapping[str, Any]) -> None:
         for name in (name for name in options if name not in _OPTIONS):
             hint = "; learn with infer, and give its params as constants" * (name == "learn")
-            raise OptionError(f"a stream takes factorize, resume, {', '.join(_OPTIONS)}, and not {name}{hint}")
+            raise OptionError(
+                f"a stream takes factorize, messages, resume, {', '.join(_OPTIONS)}, and not {name}{hint}"
+            )
         Options().but(dict(options))
         self._names, self._request, self._options = names, request, dict(options)
         self._constants = {name: constants[name] for name in constants.names}
@@ -78,6 +77,8 @@ class Stream:
             model = program.compiled.model
             if all(growth_of(model).axes & {dim.root.name for dim in model.variables[name].dims} for name in listed):
                 program = program_for(self._names, signature, replace(self._request, online=True))
+        if program.compiled.is_stepwise:
+            program = program_for(self._names, signature, replace(self._request, task="filter", stepwise=True))
         return program.run(data, **self._options)
 
     def _following(self, state: State, new: Data, constrains: bool) -> Posterior:
@@ -89,7 +90,7 @@ class Stream:
         storage.save(path, "stream", parts | {"log_evidence": self.log_evidence, "batches": self.batches})
 
     def resume(self, path: PathLike) -> Stream:
-        parts = storage.load(path, "stream", _RECORDS)
+        parts = storage.load(path, "stream", RECORDS)
         if parts["model"] != self._text():
             raise DataError(f"{path} was saved by a stream of another model")
         self._constants, self._state = parts["constants"], parts["state"]

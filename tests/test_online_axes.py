@@ -12,8 +12,6 @@ LEVEL = fgdsl.parse("x[0] ~ Normal(0, 10); x[t] ~ Normal(x[t-1], 1); y[t] ~ Norm
 SERIES = fgdsl.parse("x[j,0] ~ Normal(0, 9); x[j,t] ~ Normal(x[j,t-1], 1); y[j,t] ~ Normal(x[j,t], 1)")
 LINEAR = fgdsl.parse("b ~ Normal(m, 100); y[i] ~ Normal(dot(X[i], b), 1)")
 SCHOOLS = fgdsl.parse("tau ~ Gamma(shape=2, rate=1); u[j] ~ Normal(0, sd=tau); y[j] ~ Normal(u[j], sd=se[j])")
-SWITCHING = "s[0] ~ Bernoulli(0.5); s[t] ~ Categorical(P[s[t-1]]); x[0] ~ Normal(0, 1); y[t] ~ Normal(x[t], 1)"
-SWITCHING += "; x[t] ~ Normal(a[s[t]] * x[t-1], 1); P = [[0.9, 0.1], [0.2, 0.8]]; a = [0.9, -0.5]"
 Y = [0.3, 1.0, 2.4, 2.9, 4.2, 4.8, 6.1]
 
 
@@ -186,14 +184,6 @@ def test_a_stream_predicts_from_the_prior_and_takes_single_values():
         stream.update({"y": [np.inf]})
     with pytest.raises(fgdsl.OptionError, match="learn with infer"):
         LEVEL.stream(learn="q")
-
-
-def test_a_stream_refuses_what_runs_step_by_step():
-    for text in (SWITCHING, "x[0] ~ Normal(0, 1); x[t] ~ Normal(tanh(x[t-1]), 1); y[t] ~ Normal(x[t], 1)"):
-        model = fgdsl.parse(text)
-        for batch in (Y[:1], Y):
-            with pytest.raises(fgdsl.ModelError, match="step by step"):
-                model.stream().update({"y": batch})
 
 
 def test_a_prediction_from_a_grid_draws_but_a_stream_refuses_one():

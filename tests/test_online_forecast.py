@@ -108,15 +108,40 @@ def test_labels_go_on_and_draws_repeat():
     assert np.var(drawn["y"] - drawn["x"], axis=0) == pytest.approx([0.3, 0.3], rel=0.05)
 
 
+@pytest.mark.parametrize("method", [fgdsl.Particles(), fgdsl.Mixture()], ids=["particles", "mixture"])
+@pytest.mark.parametrize("case", ["static", "two lags", "feedback from None"])
+def test_observed_new_steps_are_conditioned_on(case, method):
+    text, data, _ = LINEAR[case]
+    model, data, new = fgdsl.parse(text), {"y": Y} | data, {"y": [None, 2.0, None]}
+    exact, predicted = model.infer(data).predict(new), model.infer(data, messages={"x": method}).predict(new)
+    assert predicted.log_evidence == pytest.approx(exact.log_evidence, abs=0.05)
+    for name, belief in exact.items():
+        assert_near(predicted[name], belief.mean, belief.var)
+    assert predicted.sample(4000)["x"].var(axis=0) == pytest.approx(exact["x"].var, rel=0.12)
+    further = exact.predict({"t": 1})["y"]
+    assert_near(predicted.predict({"t": 1})["y"], further.mean, further.var)
+
+
+def test_a_factor_weighs_the_new_steps():
+    model = fgdsl.parse(START + "x[t] ~ Normal(x[t-1], var=1); factor exp(-x[t]^2)" + SEEN)
+    exact = model.infer({"y": [*Y, None, None]})["x"]
+    predicted = model.infer({"y": Y}, messages={"x": fgdsl.Particles(20_000)}).predict({"t": 2})
+    assert_near(predicted["x"], exact.mean[4:], exact.var[4:])
+
+
+def test_a_forecast_does_not_run_the_old_steps(monkeypatch):
+    post = SWITCHING.infer(REGIMES | {"y": Y})
+    monkeypatch.delattr("fgdsl.regions.sequential.components.Components.apply")
+    assert post.predict({"t": 2})["y"].shape == (2,)
+
+
 def test_what_forward_draws_cannot_do_is_refused():
     post = SWITCHING.infer(REGIMES | {"y": Y})
-    with pytest.raises(fgdsl.ModelError, match="observations of y"):
-        post.predict({"y": [1.0, None]})
     with pytest.raises(fgdsl.ModelError, match="all the steps at once"):
         post.predict({"t": 1}).predict({"t": 1})
     text, data, _ = LINEAR["long table"]
+    post = fgdsl.parse(text).infer({"y": Y} | data, messages={"x": fgdsl.Mixture()})
     with pytest.raises(fgdsl.ModelError, match="gain elements"):
-        fgdsl.parse(text).infer({"y": Y} | data, messages={"x": fgdsl.Mixture()}).predict({"day": [5]})
-    weighed = fgdsl.parse(START + "x[t] ~ Normal(x[t-1], var=1); factor(exp(-x[t]^4))" + SEEN)
-    with pytest.raises(fgdsl.ModelError, match="through factor"):
-        weighed.infer({"y": Y}, messages={"x": fgdsl.Particles(500)}).predict({"t": 1})
+        post.predict({"day": [5]})
+    with pytest.raises(fgdsl.ModelError, match="only be drawn forwards"):
+        post.predict({"day": [1], "y": [0.0]})

@@ -26,7 +26,7 @@ from fgdsl.compiler.semantics.signature import Signature
 from fgdsl.compiler.semantics.statements import type_model
 from fgdsl.compiler.sequential.roles import assign, has_chain, is_asked, is_folded, is_open, is_switching
 from fgdsl.compiler.sequential.scheduler import schedule_chain
-from fgdsl.compiler.sequential.stages import stages
+from fgdsl.compiler.sequential.stages import Stage, stages
 from fgdsl.errors import ModelError, closest
 
 Writer = Callable[[Context, nx.MultiGraph, set[str]], Schedule]
@@ -41,6 +41,10 @@ class Compiled:
     graph: nx.MultiGraph
     schedule: Schedule
     source: str
+
+    @property
+    def is_stepwise(self) -> bool:
+        return any(isinstance(factor, Stage) for _, factor in self.graph.nodes(data="factor"))
 
 
 def compile_model(names: Names, signature: Signature, request: Request, options: Mapping[str, object]) -> Compiled:
@@ -62,7 +66,7 @@ def compile_model(names: Names, signature: Signature, request: Request, options:
 
     def step_by_step() -> Compiled:
         roles = assign(model, query, request)
-        return compiled(roles.unknowns, stages(roles), partial(schedule_chain, roles))
+        return compiled(roles.unknowns, stages(roles), partial(schedule_chain, model, roles))
 
     if is_asked(request):
         return step_by_step()
@@ -81,7 +85,7 @@ def compile_model(names: Names, signature: Signature, request: Request, options:
 
 def _query(model: TypedModel, request: Request) -> list[str]:
     _require_variables(request.factorize, model, "factorize")
-    _require_variables(dict(request.messages), model, "messages")
+    _require_variables(() if request.sequel else dict(request.messages), model, "messages")
     if request.query is not None:
         _require_variables(request.query, model, "query")
         return list(dict.fromkeys(request.query))

@@ -13,16 +13,19 @@ from typing import Any
 import numpy as np
 
 from fgdsl.arrays import Floats, Integers, Shape
+from fgdsl.message_types import MessageType, Mixture, Particles
 from fgdsl.regions import discrete, gaussian
 from fgdsl.regions.discrete.factors import Elements
 from fgdsl.regions.gaussian.choice import choose
 from fgdsl.regions.gaussian.factors import Definition
 from fgdsl.regions.gaussian.linear import Linear, whole
+from fgdsl.regions.sequential.ending import Ending
 from fgdsl.rules import normal
 from fgdsl.rules.plates import join
 from fgdsl.runtime.options import Options
 from fgdsl.tracing import Statistic, statistic
 
+INFER_AGAIN = "Keep the data, append the new rows to it (None where unobserved), and call infer again."
 MOST_JOINT = 1000  # real unknowns that are carried with their covariance
 
 
@@ -123,6 +126,25 @@ class ParameterBlock(Block):
             own = statistic(parameter, Statistic(*which))[(*map(slice, message.shape), ...)]
             total = total + (own * message).sum()
         return total
+
+
+@dataclass(frozen=True)
+class ChainBlock(Block):
+    """All that a chain leaves when it runs step by step. The parts of its ending hold the places."""
+
+    ending: Ending
+    goes_on: bool  # if not, it is a smoother's draws, which serve only to draw the new rows forwards
+
+    @classmethod
+    def of(cls, ending: Ending, goes_on: bool) -> ChainBlock:
+        return cls(tuple(sorted({name for part in ending.parts for name in part.places})), (), True, ending, goes_on)
+
+    def messages(self) -> tuple[tuple[str, MessageType], ...]:
+        """Those that keep the next run to the same method. One with no name chooses the method alone."""
+        ending = self.ending
+        if ending.particles:
+            return tuple((name, Particles(ending.particles)) for name in ("", *ending.drawn))
+        return (("", Mixture(ending.components)),) if ending.components else ()
 
 
 @dataclass(frozen=True)

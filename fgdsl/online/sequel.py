@@ -14,8 +14,8 @@ from fgdsl.compiler.semantics.names import Names
 from fgdsl.compiler.semantics.request import Request, Sequel
 from fgdsl.compiler.semantics.signature import Signature, signature_of
 from fgdsl.compiler.syntax.tree import Subscript, split
-from fgdsl.errors import DataError
-from fgdsl.online.blocks import Past
+from fgdsl.errors import DataError, ModelError
+from fgdsl.online.blocks import INFER_AGAIN, Past
 from fgdsl.online.clock import Clock
 from fgdsl.online.state import State
 from fgdsl.rules.predict import Estimate
@@ -43,12 +43,19 @@ def go_on(
     blocks, given = tuple(block.names for block in state.blocks), frozenset(new.names.keys() & names.definitions.keys())
     sequel = Sequel(growth.rows, growth.time, growth.window, blocks, (), given, constrains)
     signature = signature_of(names, data)
+    if state.chain:
+        if not state.chain.goes_on:
+            message = "this chain runs step by step and would be needed whole, so new rows can only be drawn forwards"
+            raise ModelError(f"{message}, with no observation or factor", hint=INFER_AGAIN)
+        task = "filter" if constrains else "infer"
+        request = replace(request, task=task, messages=state.chain.messages(), stepwise=True)
     program = compiled(names, signature, replace(request, sequel=sequel))
     variables = program.compiled.model.variables
     carried = {name: {dim.root.name for dim in variables[name].dims} for block in blocks for name in block}
     axes = axes_after(program.interface, state, data, new, set().union(*carried.values()))
     lengths = ((name, kept.length, axes[name].at_least) for name, kept in state.kept.items() if name in axes)
     if grown := tuple((name, old, now) for name, old, now in lengths if now > old):
+        refuse_growth([name for name, _, _ in grown if state.chain and any(name in own for own in carried.values())])
         for name in (n for n, own in carried.items() if growth.time in own and any(g[0] in own for g in grown)):
             raise DataError(f"{name} cannot gain series as its chain goes on; list them all at the start")
         program = compiled(names, signature, replace(request, sequel=replace(sequel, grown=grown)))
@@ -64,6 +71,11 @@ def go_on(
     for axis, (_, along) in moved.items():
         posterior.answers = {name: cut(each, growth.window_of(axis), along) for name, each in posterior.items()}
     return posterior, program, data, replace(state, clocks={axis: clock for axis, (clock, _) in moved.items()})
+
+
+def refuse_growth(axes: list[str]) -> None:
+    if axes:
+        raise ModelError(f"a chain that runs step by step cannot gain elements along {axes[0]}", hint=INFER_AGAIN)
 
 
 def appended(names: Names, state: State, new: Data) -> tuple[Data, Data, dict[str, tuple[Clock, Along]]]:

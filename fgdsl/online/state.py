@@ -13,18 +13,19 @@ from fgdsl.arrays import Integers
 from fgdsl.compiler.graph.unknowns import find_unknowns
 from fgdsl.compiler.semantics.continuation import Growth
 from fgdsl.compiler.semantics.model import TypedModel
+from fgdsl.compiler.semantics.names import Names
 from fgdsl.errors import Error, ModelError
-from fgdsl.online.blocks import Block, DiscreteBlock, GaussianBlock, ParameterBlock
+from fgdsl.online.blocks import INFER_AGAIN, Block, ChainBlock, DiscreteBlock, GaussianBlock, ParameterBlock
+from fgdsl.online.chains import chain_block
 from fgdsl.online.clock import Clock
 from fgdsl.regions import discrete, gaussian
+from fgdsl.regions.sequential.ending import Ending, Part
 from fgdsl.runtime.axes import Lengths
 from fgdsl.runtime.binding import arranged
 from fgdsl.runtime.columns import Column, Data, Labels
 from fgdsl.runtime.fields import Categories, Positions, Ragged, Range
 from fgdsl.runtime.interface import Interface
 from fgdsl.runtime.results import Posterior
-
-INFER_AGAIN = "Keep the data, append the new rows to it (None where unobserved), and call infer again."
 
 
 @dataclass(frozen=True)
@@ -46,9 +47,18 @@ class State:
     kept: dict[str, Kept]
     blocks: tuple[Block, ...]
 
+    @property
+    def chain(self) -> ChainBlock | None:
+        """The one block of a chain that runs step by step."""
+        return next((block for block in self.blocks if isinstance(block, ChainBlock)), None)
+
+
+RECORDS = (State, Growth, Clock, Kept, Column, GaussianBlock, DiscreteBlock, ParameterBlock, ChainBlock, Ending, Part)
+
 
 def state_after(
     posterior: Posterior,
+    names: Names,
     model: TypedModel,
     interface: Interface,
     data: Data,
@@ -59,22 +69,18 @@ def state_after(
     """`known` holds the values of learned inputs, points and scalars on a grid. `before` has this run's clocks."""
     if posterior.draws:
         raise ModelError('predict cannot go on from the draws of method="gibbs"', hint=INFER_AGAIN)
-    if runs_step_by_step(posterior):
-        message = "a stream cannot carry a switching, nonlinear or particle chain, which runs step by step"
-        raise ModelError(message, hint=INFER_AGAIN)
-    state = state_of_data(posterior.lengths, model, interface, data, growth, known)
-    state = replace(state, blocks=tuple(_Carrier(posterior, model, growth, state.columns).blocks()))
+    state = _state_of_data(posterior.lengths, model, interface, data, growth, known)
+    if any(not isinstance(plan, gaussian.Plan | discrete.Plan) for plan, _ in posterior.regions):
+        state = replace(state, blocks=(chain_block(posterior, names, model, data, growth, known),))
+    else:
+        state = replace(state, blocks=tuple(_Carrier(posterior, model, growth, state.columns).blocks()))
     if not before:
         return state
     columns, along, into = before.columns | state.columns, before.along | state.along, before.into | state.into
     return replace(state, clocks=before.clocks, columns=columns, along=along, into=into)
 
 
-def runs_step_by_step(posterior: Posterior) -> bool:
-    return any(not isinstance(plan, gaussian.Plan | discrete.Plan) for plan, _ in posterior.regions)
-
-
-def state_of_data(
+def _state_of_data(
     lengths: Lengths, model: TypedModel, interface: Interface, data: Data, growth: Growth, known: Mapping[str, Any]
 ) -> State:
     """With no beliefs yet."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
-from fgdsl.compiler.semantics.expressions import Dim, Expr, Index, Plate, apply, number
+from fgdsl.compiler.semantics.expressions import ZERO, Dim, Expr, Index, Plate, apply, number
 from fgdsl.compiler.semantics.model import Relation, TypedModel
 from fgdsl.compiler.semantics.request import Sequel
 from fgdsl.errors import ModelError
@@ -60,6 +60,34 @@ def growth_of(model: TypedModel) -> Growth:
     counted = {time, *(model.indices[name].root.name for r in repeated for name in _computed_with(r.value))} & axes
     indices = {name: dim.root.name for name, dim in model.indices.items() if dim.root.name in counted}
     return Growth(rows, time, window, frozenset(lagged), indices)
+
+
+def lags_of(model: TypedModel, time: str, window: int) -> dict[str, int]:
+    """How many of each variable's last steps later ones read, also by way of abbreviations."""
+    lags: dict[str, int] = {}
+    for _ in range(len(model.abbreviations) + 1):
+        for relation in model.relations:
+            inherited = lags.get(relation.name, 0) if relation.name in model.abbreviations else 0
+            for index in (index for index in relation.plate if index.dim.root.name == time):
+                for name, position in _places_along(relation.value, time):
+                    lags[name] = min(max(lags.get(name, 0), inherited + _lag(position, index, window)), window)
+    return {name: lag for name, lag in lags.items() if lag}
+
+
+def _places_along(expr: Expr, axis: str) -> Iterator[tuple[str, Expr]]:
+    if expr.variable:
+        pairs = zip(expr.positions, expr.base.shape, strict=False)
+        yield from ((expr.variable, position) for position, dim in pairs if dim.root.name == axis)
+    for arg in expr.args:
+        yield from _places_along(arg, axis)
+
+
+def _lag(position: Expr, index: Index, most: int) -> int:
+    """By how many steps a position lies behind the latest that its statement touches."""
+    position = position.args[0] if position.op == "range" else position
+    start, amount = position.args if position.op == "shift" else (position, ZERO)
+    lag = apply("-", index.margin, amount)
+    return lag.value if start == index.expr and lag.op == "number" else most
 
 
 def _repeated(model: TypedModel, axes: Collection[str]) -> list[Relation]:

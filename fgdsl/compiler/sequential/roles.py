@@ -12,6 +12,7 @@ from fgdsl.compiler.graph.nodes import Node, Tie
 from fgdsl.compiler.graph.projections import is_affine, projections
 from fgdsl.compiler.graph.treatment import MOST_GRIDDED
 from fgdsl.compiler.graph.unknowns import Unknowns, find_unknowns
+from fgdsl.compiler.semantics.continuation import growth_of, lags_of
 from fgdsl.compiler.semantics.expressions import Expr, apply, is_truth, subscript
 from fgdsl.compiler.semantics.model import Relation, TypedModel, Variable
 from fgdsl.compiler.semantics.request import Request
@@ -42,8 +43,28 @@ def time_axis(variable: Variable) -> int | None:
     return next((axis for axis, dim in enumerate(variable.dims) if dim.root.chain), None)
 
 
+def held_steps(model: TypedModel, request: Request) -> dict[str, int]:
+    """How many of each variable's last steps a later run needs; 1 for all of a static one."""
+    try:
+        growth = request.sequel or growth_of(model)
+    except ModelError:
+        return {}
+    if growth.time is None:
+        return {}
+    lags, held = lags_of(model, growth.time, growth.window), {}
+    for name, variable in model.variables.items():
+        axes, axis = [dim.root.name for dim in variable.dims], time_axis(variable)
+        if axis is not None and axes[axis] == growth.time and name in lags:
+            held[name] = lags[name]
+        elif axis is None and growth.axes.isdisjoint(axes) and name not in model.abbreviations:
+            held[name] = 1
+    return held
+
+
 def is_asked(request: Request) -> bool:
-    return request.method == "messages" and bool(request.having(Particles) or request.having(Mixture))
+    return request.method == "messages" and bool(
+        request.stepwise or request.having(Particles) or request.having(Mixture)
+    )
 
 
 def is_open(request: Request) -> bool:
@@ -107,7 +128,8 @@ def _found(model: TypedModel, query: Sequence[str], request: Request, gridded: S
         reads = (part for value in own for part in value.parts(lambda p: p.op == "over" or p.variable is not None))
         return unknowns.latent == fit.latent and all(unknowns.is_known(part) or not _is_whole(part) for part in reads)
 
-    follows = request.task == "infer" and has_chain(fit) and fit.latent >= dict(request.messages).keys()
+    follows = request.task == "infer" and has_chain(fit)
+    follows &= bool(request.sequel) or fit.latent >= dict(request.messages).keys()
     sampled = tuple(name for name in query if follows and not (name in fit.fitted or is_local(name)))
     parents = [name for name in model.variables if sampled and name in fit.latent | set(gridded)]
     unknowns = _written_out(model, list(dict.fromkeys(name for name in (*query, *parents) if name not in sampled)))
@@ -135,6 +157,8 @@ def _written_out(model: TypedModel, query: Sequence[str]) -> Unknowns:
 
 
 def _check_request(unknowns: Unknowns, request: Request) -> None:
+    if request.sequel:  # the first run has met these checks
+        return
     for name, _ in request.messages:
         if name not in unknowns.latent:
             hint = f"Name one of {', '.join(sorted(unknowns.latent))} in messages=."

@@ -15,20 +15,24 @@ from fgdsl.compiler.schedule.predictions import counts_states
 from fgdsl.compiler.schedule.printer import Printer, quoted, tupled
 from fgdsl.compiler.schedule.steps import FUNCTION, Schedule
 from fgdsl.compiler.semantics.expressions import Expr
+from fgdsl.compiler.semantics.model import TypedModel
 from fgdsl.compiler.sequential.printer import RowPrinter
-from fgdsl.compiler.sequential.roles import HIDDEN, Roles, nonlinear_names, time_axis
+from fgdsl.compiler.sequential.roles import HIDDEN, Roles, held_steps, nonlinear_names, time_axis
 from fgdsl.compiler.sequential.stages import STATE, Stage
 from fgdsl.message_types import Particles
 
 
-def schedule_chain(roles: Roles, context: Context, graph: nx.MultiGraph, trimmed: set[str]) -> Schedule:
+def schedule_chain(
+    model: TypedModel, roles: Roles, context: Context, graph: nx.MultiGraph, trimmed: set[str]
+) -> Schedule:
     stages = [stage for _, stage in graph.nodes(data="factor") if stage]
     steps, answers = context.steps, Outputs(context, trimmed)
     for dim in context.model.dims:
         context.length(dim)
     steps.heading = "Unknowns"
+    request, held = context.request, held_steps(model, context.request)
     for name, array in context.arrays.items():
-        steps.define(array, _unknown(context, name, name in roles.gaussian))
+        steps.define(array, _unknown(context, name, name in roles.gaussian, held.get(name, 0)))
     belief, factors = steps.reserve("belief"), []
     for stage in stages:
         has_gaps = any(context.model.variables[name].gaps for name in stage.body.variables)
@@ -47,10 +51,12 @@ def schedule_chain(roles: Roles, context: Context, graph: nx.MultiGraph, trimmed
         answers.add_piece(name, "np.s_[...]", f"{belief}.marginal({factors[-1]})")
 
     steps.heading = "The chain"
-    lists = (f"[{', '.join(names)}]" for names in (factors, context.arrays.values()))
-    timeline = steps.new("timeline", f"sequential.Timeline({', '.join(lists)})")
+    arguments = [f"[{', '.join(names)}]" for names in (factors, context.arrays.values())]
+    arguments += ["filters=True"] * (request.task == "filter") + ["goes_on=True"] * request.stepwise
+    arguments += ["past=options.past.blocks[0].ending"] * bool(request.sequel)
+    timeline = steps.new("timeline", f"sequential.Timeline({', '.join(arguments)})")
     plan = steps.new("plan", _plan(context, roles, timeline))
-    steps.define(belief, f"{plan}.{'filter' if context.request.task == 'filter' else 'smooth'}(options)")
+    steps.define(belief, f"{plan}.solve(options)")
     known = list(context.evidence)
     context.plans.append(f"{belief}.plan")
     context.runs.append(belief)
@@ -94,13 +100,14 @@ def _notes(roles: Roles, stages: Sequence[Stage]) -> Iterator[str]:
         yield f"{name} is averaged over quasi-random draws from the posterior."
 
 
-def _unknown(context: Context, name: str, is_gaussian: bool) -> str:
+def _unknown(context: Context, name: str, is_gaussian: bool, held: int) -> str:
     variable = context.model.variables[name]
     arguments = [quoted(name), context.shape(name), *([context.state_count(name)] if variable.states else [])]
     arguments += [f"time_axis={time_axis(variable)}"] * (time_axis(variable) is not None)
     arguments += [f"seen={context.data.get(name)}"] * variable.observed
     arguments += ["declared=True"] * bool(variable.declared and variable.states)
     arguments += ["hidden=True"] * name.startswith(HIDDEN)
+    arguments += [f"held={held}"] * bool(held)
     kind = "states" if variable.states else "gaussian" if is_gaussian else "points"
     return f"sequential.{kind}({', '.join(arguments)})"
 

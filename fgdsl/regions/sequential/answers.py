@@ -32,7 +32,6 @@ class Answers:
         self.second = {q: np.zeros(a.shape + a.shape[-1:]) for q, a in self.first.items() if not q.states}
         self.listed = {q: np.empty(len(q.time), object) for q in questions if q.lists_values}
         self.rng = np.random.default_rng(0)
-        self.earliest = 0  # the step at which a backward pass may stop
 
     def record(self, rows: Sequence[tuple[Placed, int]], belief: Components, weights: Floats) -> None:
         """`weights` add up to 1."""
@@ -113,24 +112,16 @@ class Quantiles(Answers):
 
 
 class Paths(Answers):
-    """Joint draws of all elements, or of the static ones and those of so many `last` steps."""
+    """Joint draws of all elements."""
 
-    def __init__(self, timeline: Timeline, count: int, rng: Generator, last: int | None = None) -> None:
+    def __init__(self, timeline: Timeline, count: int, rng: Generator) -> None:
         super().__init__([])
-        self._elements = {}
-        for variable in (variable for variable in timeline.variables if not variable.hidden):
-            numbers, axis = timeline.numbers(variable.whole()), variable.time_axis
-            if axis is not None and last is not None:
-                numbers = numbers.take(np.arange(variable.shape[axis])[max(variable.shape[axis] - last, 0) :], axis)
-            self._elements[variable.name] = numbers
-        self._kept = kept = np.unique(np.concatenate([np.empty(0, np.intp), *map(np.ravel, self._elements.values())]))
-        if 8 * len(kept) * count > MEMORY_LIMIT:
+        if 8 * len(timeline.first) * count > MEMORY_LIMIT:
             raise InferenceError(f"{count:,} draws of the whole chain are too many for memory")
         self.timeline, self.count, self.rng = timeline, count, rng
-        self._values, self._chosen = np.zeros((len(kept), count)), np.empty(0, np.intp)
-        order = np.argsort(timeline.first[kept])
-        self._born = np.split(order, np.searchsorted(timeline.first[kept[order]], np.arange(timeline.steps)))[1:]
-        self.earliest = int(timeline.first[kept].min(initial=timeline.steps))
+        self._values, self._chosen = np.zeros((len(timeline.first), count)), np.empty(0, np.intp)
+        order = np.argsort(timeline.first)
+        self._born = np.split(order, np.searchsorted(timeline.first[order], np.arange(timeline.steps)))[1:]
 
     def record(self, rows: Sequence[tuple[Placed, int]], belief: Components, weights: Floats) -> None:
         pass
@@ -138,12 +129,12 @@ class Paths(Answers):
     def keep(self, step: int, paths: Components) -> None:
         if self.timeline.closes[step]:
             self._chosen = self.rng.permutation(max(self.count, len(paths)))[: self.count] % len(paths)
-        for row, element in zip(self._born[step], self._kept[self._born[step]], strict=True):
+        for element in self._born[step]:
             values = paths.mean.T if self.timeline.is_gaussian[element] else paths.points
-            self._values[row] = values[self.timeline.slot[element], self._chosen]
+            self._values[element] = values[self.timeline.slot[element], self._chosen]
 
     def of(self, variable: Variable) -> Array:
-        values = np.moveaxis(self._values[np.searchsorted(self._kept, self._elements[variable.name])], -1, 0)
+        values = np.moveaxis(self._values[self.timeline.numbers(variable.whole())], -1, 0)
         return values if variable.states is None else values.astype(np.intp)
 
 

@@ -13,7 +13,8 @@ from numpy.random import Generator
 from fgdsl.arrays import Array, Floats, Integers, Shape
 from fgdsl.errors import InferenceError
 from fgdsl.regions.sequential import gaussians
-from fgdsl.regions.sequential.factors import Choose, Normal, Weigh
+from fgdsl.regions.sequential.ending import Part
+from fgdsl.regions.sequential.factors import Choose, Normal, Resume, Weigh
 from fgdsl.regions.sequential.timeline import Placed, Timeline
 
 
@@ -102,12 +103,47 @@ class Components:
         if isinstance(factor, Weigh):
             self.log_weights += factor.function(*self.arguments(placed, row))
             return self
+        if isinstance(factor, Resume):
+            return self._resume(placed, rng)
         if given is None and factor.seen is not None and not np.isnan(factor.seen[row]).all():
             given = factor.seen[row].reshape(1, -1)
         if isinstance(factor, Choose):
             return self._choose(placed, row, rng, given)
         (self._define if isinstance(factor, Normal) else self._draw)(placed, row, rng, given)
         return self
+
+    def _resume(self, placed: Placed, rng: Generator | None) -> Components:
+        """A mixture pairs each of its components with each of the part's. A particle takes one of them."""
+        part, belief, slots = placed.factor.part, self, placed.target[0]
+        chosen = np.arange(size := len(part.log_weights))
+        if rng is None:
+            chosen, own = np.divmod(np.arange(size * len(self)), len(self))
+            belief = self.take(own)
+            belief.log_weights += part.log_weights[chosen]
+        elif size == len(self):
+            self.log_weights += part.log_weights + math.log(size)
+        else:
+            chosen = part.chosen(len(self), rng)
+        is_gaussian = np.concatenate([np.full(own.size, v.is_gaussian) for v, own in placed.targets])
+        is_drawn = rng is not None and (part.is_gaussian & ~is_gaussian).any()
+        values = part.drawn(chosen, rng) if rng and is_drawn else part.values[chosen]
+        belief.points[slots[~is_gaussian]] = values[:, ~is_gaussian].T
+        belief.mean[:, slots[is_gaussian]] = values[:, is_gaussian]
+        belief.cov[:, slots[is_gaussian]] = belief.cov[:, :, slots[is_gaussian]] = 0
+        if not is_drawn:
+            belief.cov[:, slots[part.is_gaussian, None], slots[part.is_gaussian]] = part.cov[chosen]
+        return belief
+
+    def part(self, timeline: Timeline, step: int, window: int) -> Part:
+        """What a later run needs of the last step of a series."""
+        elements = timeline.held[step]
+        slots, is_gaussian = timeline.slot[elements], timeline.is_gaussian[elements]
+        values, own = np.empty((len(self), len(slots))), slots[is_gaussian]
+        values[:, is_gaussian], values[:, ~is_gaussian] = self.mean[:, own], self.points[slots[~is_gaussian]].T
+        log_weights = self.log_weights - self.log_weights.max()
+        log_weights -= math.log(np.exp(log_weights).sum())
+        cov = self.cov.take(own, 1).take(own, 2)
+        return Part(timeline.places(elements, window), log_weights, values, is_gaussian, cov)
 
     def _choose(self, placed: Placed, row: int, rng: Generator | None, given: Any) -> Components:
         count, slot = placed.factor.target.variable.states, placed.target[row, 0]

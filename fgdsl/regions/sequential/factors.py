@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from fgdsl.arrays import Array, Floats, Integers, Shape
+from fgdsl.arrays import Array, Floats, Integers, Mask, Shape
 from fgdsl.errors import InferenceError
+from fgdsl.regions.sequential.ending import Part
 from fgdsl.rules import plates
 
 
@@ -24,11 +25,16 @@ class Variable:
     seen: Array | None = None  # where it is partly observed
     declared: bool = False  # elements with no definition have weight 1
     hidden: bool = False  # the compiler added it
+    held: int = 0  # how many of its last steps a later run needs; 1 for all of a static unknown
 
     def times(self) -> Integers:
         """The step of each element, or -1."""
         along = -1 if self.time_axis is None else np.indices(self.shape, sparse=True)[self.time_axis]
         return np.broadcast_to(along, self.shape).ravel()
+
+    def held_elements(self) -> Mask:
+        is_held = self.times() >= (-1 if self.time_axis is None else self.shape[self.time_axis] - self.held)
+        return is_held & bool(self.held) & (self.seen is None or np.isnan(with_gaps(self.seen)).ravel())
 
     def whole(self) -> Elements:
         return Elements(self, np.arange(math.prod(self.shape)).reshape(self.shape))
@@ -97,6 +103,7 @@ class Factor:
     ) -> None:
         self.label, self.plate, self.function, self.arguments, self.target = label, plate, function, arguments, target
         self.time = plates.rows(time, plate)
+        self.targets: Sequence[Elements] = [target] if target else []
         self.ports = [argument for argument in arguments if isinstance(argument, Elements)]
         if target is not None and target.variable.seen is not None:
             seen = np.ravel(target.variable.seen)[target.numbers]
@@ -130,6 +137,20 @@ class Normal(Factor):
         super().__init__(*arguments, **details)
         self.size, self.width = math.prod(self.own), self.own[-1] if full else 1
         self.noise_shape = self.own + self.own[-1:] * full
+
+
+class Resume(Normal):
+    """Defines the elements that an earlier run left. If they are one Gaussian, it serves as a Normal."""
+
+    def __init__(self, part: Part, variables: Sequence[Elements]) -> None:
+        super().__init__("the past", (), lambda mean, cov: (mean, cov), part.values[:1], part.cov[:1])
+        named = {each.variable.name: each for each in variables}
+        self.targets = [
+            replace(named[name], numbers=np.reshape(named[name].numbers[tuple(places)], (1, -1)))
+            for name, places in part.places.items()
+        ]
+        self.part, self.phase, self.size = part, 0, len(part.is_gaussian)
+        self.width, self.own, self.noise_shape = self.size, (self.size,), (self.size, self.size)
 
 
 class Predict(Factor):

@@ -15,6 +15,7 @@ from fgdsl.kernels import kernel
 from fgdsl.regions.sequential import gaussians
 from fgdsl.regions.sequential.answers import Answers, Paths
 from fgdsl.regions.sequential.components import Components, pick, workspace
+from fgdsl.regions.sequential.ending import Ending
 from fgdsl.regions.sequential.particles import Particles
 from fgdsl.regions.sequential.plan import Belief, Plan, Run
 from fgdsl.regions.sequential.timeline import Timeline
@@ -48,26 +49,33 @@ class Mixture(Plan):
     def method(self) -> str:
         return f"a mixture of {self.count} Gaussians for each state"
 
-    def belief(self, smooths: bool, options: Any) -> Belief:
+    def solve(self, options: Any) -> Belief:
         try:
-            belief = super().belief(smooths, options)
+            belief = super().solve(options)
         except InferenceError:
-            if rescued := self._rescued(smooths, options):
+            if rescued := self._rescued(options):
                 return rescued
             raise
-        return (belief.is_doubtful and self._rescued(smooths, options)) or belief
+        return (belief.is_doubtful and self._rescued(options)) or belief
 
-    def _rescued(self, smooths: bool, options: Any) -> Belief | None:
+    def _rescued(self, options: Any) -> Belief | None:
         if not self.rescue:
             return None
         with suppress(InferenceError):
-            timeline = Timeline(*self.timeline.given, all_drawn=True)
-            belief = Particles(self.rescue, timeline, "since sigma points fit badly").belief(smooths, options)
+            belief = Particles(self.rescue, self.timeline.with_all_drawn(), "since sigma points fit badly").solve(
+                options
+            )
             return None if belief.is_doubtful else belief
         return None
 
-    def _judge(self, run: Run, misfits: float) -> None:
-        run.is_doubtful |= bool(misfits > MISFIT_SHARE * np.count_nonzero(self.timeline.phase < 2))
+    def _judge(self, run: Run, misfits: float, has_merged: bool = False) -> None:
+        """By this run and those from which it goes on."""
+        past = self.timeline.past
+        rows = past.rows + int(np.count_nonzero(self.timeline.phase < 2)) - len(past.parts)
+        misfits, has_merged = float(past.misfits + misfits), past.has_merged or has_merged
+        components = 0 if self.rescue else self.count
+        run.ending = Ending((), 0, components=components, has_merged=has_merged, misfits=misfits, rows=rows)
+        run.is_doubtful |= misfits > MISFIT_SHARE * rows
         remark = "The model is far from linear across these beliefs; check them with fgdsl.Particles() in messages=."
         run.remarks = [remark] * run.is_doubtful
 
@@ -89,6 +97,8 @@ class Mixture(Plan):
                 belief, weights = belief.take(np.flatnonzero(weights)), weights[weights > 0]
             if answers and not smooths:
                 answers.record(questions, belief, weights)
+            if step in timeline.held:
+                run.ends.append((step, belief))
             labels, loses = self._labels(belief, weights, step)
             has_merged, misfits = has_merged or loses, misfits + belief.misfits
             merged = _merged(belief, weights, labels, labels.max() + 1)
@@ -99,8 +109,8 @@ class Mixture(Plan):
             self._draw_paths(history, answers)
         elif answers and smooths:
             self._smooth(history, answers)
-        self._judge(run, misfits)
-        if has_merged:
+        self._judge(run, misfits, has_merged)
+        if run.ending.has_merged:
             run.approximations.append(f"Mixture messages were reduced to {self.count} Gaussians for each state.")
         return run
 
@@ -138,7 +148,7 @@ class Mixture(Plan):
         """Backward: each path tries some parts of the component that it came from, and keeps one that fits it."""
         timeline, rng = self.timeline, answers.rng
         later = Components.start(timeline, answers.count)
-        for step in reversed(range(max(answers.earliest, 0), timeline.steps)):
+        for step in reversed(range(timeline.steps)):
             children, weights, labels, _ = history[step]
             origin = 0 * later.origin if timeline.closes[step] else later.origin
             order, totals = np.argsort(labels, kind="stable"), np.bincount(labels, weights)

@@ -19,13 +19,13 @@ from fgdsl.errors import InferenceError
 from fgdsl.kernels import kernel
 from fgdsl.regions.sequential.answers import Answers
 from fgdsl.regions.sequential.components import Components, pick
+from fgdsl.regions.sequential.ending import Ending
 from fgdsl.regions.sequential.plan import Plan, Run
-from fgdsl.regions.sequential.timeline import Placed, Timeline
+from fgdsl.regions.sequential.timeline import HORIZON, Placed, Timeline
 
 RESAMPLE_BELOW = 0.5  # of the particles, in effective sample size
 CANDIDATES = 4  # for the parent of a path: its own, and others drawn from the filter
 STORED_BYTES = 1 << 28
-HORIZON = 24  # steps; a path does not change a point that is needed for longer
 FEW, TOO_FEW = 50, 10  # effective sample sizes that deserve a remark, and no trust
 
 
@@ -51,6 +51,10 @@ class Particles(Plan):
         if each * (min(2 * stretch, timeline.steps) * stores + 2 * CANDIDATES) > MEMORY_LIMIT:
             raise InferenceError(f"{self.method} need too much memory here; ask for fewer, by fgdsl.Particles(n)")
         rng, belief = Generator(np.random.SFC64(seed)), Components.start(timeline, count)
+        if timeline.past.generator and timeline.filters:
+            rng.bit_generator.state = timeline.past.generator
+        drawn = tuple(v.name for v in timeline.variables if not (v.hidden or timeline.roles[v.name]))
+        run.ending = Ending((), 0, count, drawn)
         sizes, fewest, starts, history = np.empty(timeline.steps), math.inf, [], list[Components]()
         founders = self._everyone  # a Gaussian that lasts long sums up a particle's whole line of descent
         has_lasting = bool(np.any(timeline.gaussians.last - timeline.gaussians.first > HORIZON))
@@ -67,6 +71,7 @@ class Particles(Plan):
                 founders = self._everyone if timeline.closes[step] else founders[belief.origin]
         run.effective_sample_size = np.full(timeline.times.max(initial=-1) + 1, float(count))
         np.minimum.at(run.effective_sample_size, timeline.times, sizes)
+        run.effective_sample_size = run.effective_sample_size[timeline.past.window :]
         least = sizes.min(initial=count)
         run.approximations.append(f"Monte Carlo with {self.method}; the least effective sample size is {least:.0f}.")
         if answers and smooths:
@@ -93,6 +98,9 @@ class Particles(Plan):
         if history is not None:
             history.append(replace(belief.take(self._everyone), log_weights=np.log(weights)))
         belief.origin = self._everyone
+        if step in self.timeline.held:
+            run.ends.append((step, belief))
+            run.ending = replace(run.ending, generator=dict(rng.bit_generator.state))
         if size >= RESAMPLE_BELOW * self.count and not self.timeline.closes[step]:
             return belief, weights, size, belief
         run.log_evidence += top + math.log(total / self.count)
@@ -109,9 +117,10 @@ class Particles(Plan):
 
     def _distinct(self, belief: Components, weights: Floats, step: int) -> float:
         """The effective number of values that real points have: few, if they were drawn long ago and only copied."""
+        timeline = self.timeline
         slots = {
             slot
-            for placed, row in self.timeline.program[step][0]
+            for placed, row in chain(*timeline.program[step])
             for variable, rows in placed.arguments
             if variable and not variable.is_gaussian and variable.seen is None
             for slot in rows[row].flat
@@ -142,8 +151,6 @@ class Particles(Plan):
             answers.keep(step, paths)
             chosen = paths.origin
             later.appendleft(paths)
-            if step <= answers.earliest:
-                break
         return fewest
 
     def _reparented(

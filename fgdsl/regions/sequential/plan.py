@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,8 @@ from numpy.random import Generator
 from fgdsl.arrays import Array, Floats
 from fgdsl.errors import InferenceError
 from fgdsl.regions.sequential.answers import Answers, Paths, Quantiles
+from fgdsl.regions.sequential.components import Components
+from fgdsl.regions.sequential.ending import Ending
 from fgdsl.regions.sequential.factors import Predict, Query
 from fgdsl.regions.sequential.timeline import Timeline
 from fgdsl.rules.predict import Estimate
@@ -27,6 +29,8 @@ class Run:
     remarks: list[str] = field(default_factory=list)
     is_doubtful: bool = False
     effective_sample_size: Floats | None = None
+    ends: list[tuple[int, Components]] = field(default_factory=list)  # each step in `Timeline.held`, with its belief
+    ending: Ending = field(default_factory=lambda: Ending((), 0))  # with no parts yet
 
 
 class Plan:
@@ -51,21 +55,16 @@ class Plan:
         roles = "".join(f"; {kind}: {names}" for kind, names in kinds.items() if names)
         return f"{self.method} over {timeline.steps} steps, {self.why}{roles}"
 
-    def filter(self, options: Any) -> Belief:
-        return self.belief(False, options)
-
-    def smooth(self, options: Any) -> Belief:
-        return self.belief(True, options)
-
-    def belief(self, smooths: bool, options: Any) -> Belief:
-        return Belief(self, smooths, options)
+    def solve(self, options: Any) -> Belief:
+        return Belief(self, options)
 
     def log_evidence(self, options: Any) -> float:
         return self.run(None, True, options, seed_of(options)).log_evidence
 
     def failure(self, step: int, cause: str) -> InferenceError:
         labels = dict.fromkeys(f"`{placed.factor.label}`" for placed, _ in self.timeline.program[step][0])
-        return InferenceError(f"at step {self.timeline.times[step]}, under {' and '.join(labels)}, {cause}")
+        time = max(self.timeline.times[step] - self.timeline.past.window, 0)
+        return InferenceError(f"at step {time}, under {' and '.join(labels)}, {cause}")
 
 
 def seed_of(options: Any) -> int:
@@ -73,7 +72,8 @@ def seed_of(options: Any) -> int:
 
 
 class Belief:
-    def __init__(self, plan: Plan, smooths: bool, options: Any) -> None:
+    def __init__(self, plan: Plan, options: Any) -> None:
+        smooths = not plan.timeline.filters
         self.plan, self._again = plan, partial(plan.run, smooths=smooths, options=options, seed=seed_of(options))
         self._answers = Answers(plan.timeline.factors)
         run = self._run = self._again(self._answers)
@@ -85,15 +85,22 @@ class Belief:
         is_gaussian = isinstance(question, Query) and not self.plan.timeline.points.width
         return _answer(question, self._answers, None if is_gaussian else self._again)
 
-    def sample(self, count: int, rng: Generator, last: int | None = None) -> dict[str, Array]:
-        """Joint draws of the model's variables given all the data, perhaps of only so many `last` steps."""
+    def ending(self, window: int) -> Ending:
+        """For a run that begins with the last `window` steps of this one."""
+        parts = tuple(belief.part(self.plan.timeline, step, window) for step, belief in self._run.ends)
+        return replace(self._run.ending, parts=parts, window=window)
+
+    def sample(self, count: int, rng: Generator) -> dict[str, Array]:
+        """Joint draws of the model's variables given all the data."""
         with np.errstate(all="ignore"):
-            self._again(paths := Paths(self.plan.timeline, count, rng, last), smooths=True)
+            self._again(paths := Paths(self.plan.timeline, count, rng), smooths=True)
         return {variable.name: paths.of(variable) for variable in self.plan.timeline.variables if not variable.hidden}
 
     def report(self, posterior: Any) -> Any:
         """Add what only this kind of run can tell."""
         posterior.remarks += self._run.remarks
+        if self.plan.timeline.filters and not self.plan.timeline.holds:
+            posterior.approximations.append("Static unknowns are given the data up to the last step that reads them.")
         if self._run.effective_sample_size is not None:
             posterior.effective_sample_size = self._run.effective_sample_size
         return posterior

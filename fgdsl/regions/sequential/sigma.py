@@ -27,6 +27,7 @@ class SigmaPoints(Mixture):
     def __init__(self, timeline: Timeline, why: str, bent: Sequence[str] = (), rescue: int = 0) -> None:
         super().__init__(1, timeline, why, bent, rescue)
         is_normal = all(isinstance(factor, Normal) or factor.phase == 2 for factor in timeline.factors)
+        is_normal &= all(len(part.log_weights) == 1 and part.is_gaussian.all() for part in timeline.past.parts)
         try:
             self.tape = Tape(self.timeline) if is_normal else None
         except (TypeError, IndexError):
@@ -48,9 +49,14 @@ class SigmaPoints(Mixture):
         if smooths and self.bent:
             means, covs = self._iterate(self.tape, run, means, covs, options)
             run.is_doubtful |= not run.converged and options.max_iterations >= MANY_ITERATIONS and options.tol > 0
+        one = Components.start(timeline, 1)
+
+        def at(step: int) -> Components:
+            return replace(one, mean=means[step : step + 1].copy(), cov=covs[step : step + 1].copy())
+
+        run.ends = [(step, at(step)) for step in timeline.held if answers]
         if isinstance(answers, Paths):
-            one = Components.start(timeline, 1)
-            beliefs = (replace(one, mean=mean[None], cov=cov[None]) for mean, cov in zip(means, covs, strict=True))
+            beliefs = map(at, range(timeline.steps))
             self._draw_paths([Step(each, np.ones(1), one.origin, each) for each in beliefs], answers)
         elif answers:
             self._answer(answers, means, covs)
