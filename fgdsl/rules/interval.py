@@ -30,7 +30,7 @@ def tilt(cavity: Moments, cuts: Floats, log_weights: Floats) -> Tilted:
     """`cuts` (C, n) are sorted and may tie or be infinite; `log_weights` are (C + 1, n). Either may have one column."""
     mean, var = cavity
     if len(cuts) == 1:
-        return threshold.tilt(Moments(mean - cuts[0], var), log_weights)
+        return threshold.tilt(type(cavity)(mean - cuts[0], var), log_weights)
     tilted = np.empty((4, len(mean)))
     with np.errstate(all="ignore"):
         for rows in _chunks(len(log_weights), len(mean)):

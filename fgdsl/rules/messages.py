@@ -18,6 +18,12 @@ class Moments(NamedTuple):
     var: Floats
 
 
+class Many(Moments):
+    """Some rows of a plate so long that kernels repay the import of Numba."""
+
+    __slots__ = ()
+
+
 class Site(NamedTuple):
     """exp(weighted_mean·u − precision·u²/2), one per row. The precision may be 0 or negative."""
 

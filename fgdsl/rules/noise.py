@@ -9,7 +9,7 @@ from fgdsl.rules.messages import Moments, Tilted
 
 
 def forward(cavity: Moments, var: Floats | float) -> Moments:
-    return Moments(cavity.mean, cavity.var + var)
+    return type(cavity)(cavity.mean, cavity.var + var)
 
 
 def backward(cavity: Moments, var: Floats | float, tilted: Tilted) -> Tilted:

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import log_ndtr, ndtr
 
 from fgdsl.arrays import Floats
-from fgdsl.rules.messages import Moments, Tilted
+from fgdsl.rules.messages import Many, Moments, Tilted
 
 LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 SMALL_MASS = 1e-5  # below it the direct formulas cancel; the step is then over four deviations away
@@ -34,8 +34,13 @@ def tilt(cavity: Moments, log_weights: Floats) -> Tilted:
     log_odds = above - below
     scale = np.copysign(np.reciprocal(np.sqrt(var)), log_odds)
     score = mean * scale
-    mass = ndtr(score)
     ratio = np.exp(-0.5 * score * score - LOG_ROOT_TWO_PI)
+    if isinstance(cavity, Many):
+        from fgdsl.rules import threshold_kernels
+
+        threshold_kernels.ndtr(score, ratio, mass := np.empty(len(score)))
+    else:
+        mass = ndtr(score)
     if np.count_nonzero(np.isinf(log_odds)) < log_odds.size:
         floor = np.exp(-np.abs(log_odds))
         height = 1 - floor

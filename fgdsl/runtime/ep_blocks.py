@@ -7,24 +7,28 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Generator, Iterator
+from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fgdsl.arrays import keep_freed_memory
-from fgdsl.regions.gaussian.belief import Belief, Improper
-from fgdsl.regions.gaussian.dense import Running
+from fgdsl.regions.gaussian.belief import Belief, Improper, Sites
+from fgdsl.regions.gaussian.dense_running import Running, Visit
 from fgdsl.regions.gaussian.dense_rows import BLOCK_ROWS
 from fgdsl.regions.gaussian.factors import Port
 from fgdsl.regions.gaussian.plan import Plan
 from fgdsl.rules.messages import Moments, Site
 from fgdsl.runtime.ep_ledger import Block, Ledger
 from fgdsl.runtime.ep_parallel import Sweeper
-from fgdsl.runtime.ep_sites import matched, usable
+from fgdsl.runtime.ep_sites import matched, smallest, usable
 from fgdsl.runtime.ep_steps import remaining_error
 
 FIRST_ROWS = 12  # per unknown, at least, in the smallest sample
 GROWTH = 7  # from one sample to the next
+EASY_SWEEPS = 5  # after a sample that took no more, the next is first given a single sweep
+CHANCE = 4 * GROWTH**0.5  # deviations; as far as the answers of two samples may well lie apart
 FALTERING = 0.3  # sweeps that shrink the step by less give way to extrapolation
 
 
@@ -40,19 +44,14 @@ class _Rough(NamedTuple):
 def sweep(plan: Plan, ledger: Ledger) -> Generator[Block, None, Belief | None]:
     """Returns None, with the sites so far in the ledger, if the belief turns improper or is slow to settle."""
     keep_freed_memory()
-    parts, steps = -(-ledger.size // (2 * BLOCK_ROWS)), list[float]()
-    order = sorted(range(parts), key=lambda part: f"{part:b}"[::-1])  # so that sorted data arrives mixed
-    ledger.cavity = Moments(*np.empty((2, ledger.size)))
+    steps = list[float]()
     try:
         running = Running(plan.solver, (yield from _warm_up(plan, ledger)))
         while not ledger.finished:
             if len(steps) > 2 and steps[-1] > max(FALTERING * steps[-2], 1e-9):
                 return None
-            ledger.begin_sweep()
-            for part in order:
-                yield from _visit(running, ledger, ledger.stretch(part, parts))
+            yield from _sweep_once(running, ledger)
             steps.append(running.moved())
-            ledger.iterations += 1
             ledger.converged = remaining_error(steps) < ledger.options.tol
     except Improper:
         return None
@@ -62,12 +61,19 @@ def sweep(plan: Plan, ledger: Ledger) -> Generator[Block, None, Belief | None]:
 def _warm_up(plan: Plan, ledger: Ledger) -> Generator[Block, None, Any]:
     """Settle roughly on ever larger samples from all over the plate, so that the first sweep starts near the answer."""
     mode = "robust" if ledger.options.ep == "robust" else "auto"
-    smallest, *larger = _strides(ledger.size, FIRST_ROWS * max(plan.form.size, 8))
-    sample = Ledger(plan.ports, _Rough(mode), smallest)
+    sparsest, *denser = _strides(ledger.size, FIRST_ROWS * max(plan.form.size, 8))
+    sample = Ledger(plan.ports, _Rough(mode), sparsest)
     belief = yield from _settle(plan, sample)
-    for stride in larger:
+    for stride in denser:
         last, sample = sample, Ledger(plan.ports, _Rough(mode), stride)
         sample.adopt(last)
+        if last.iterations <= EASY_SWEEPS and smallest(last.sites[0]) >= 0:
+            with suppress(Improper):
+                running = Running(plan.solver.sampled(plan.ports, stride), belief)
+                yield from _sweep_once(running, sample)
+                if running.moved() < CHANCE:
+                    belief = running.belief(sample.split(sample.sites) | plan.fixed_sites)
+                    continue
         belief = yield from _settle(plan, sample)
     ledger.adopt(sample)
     return belief
@@ -89,24 +95,44 @@ def _strides(size: int, fewest: int) -> list[int]:
     return strides
 
 
-def _visit(running: Running, ledger: Ledger, stretch: dict[Port, slice]) -> Iterator[Block]:
-    block = ledger.block(stretch)
-    old = {port: Site(*ledger.sites[:, where]) for port, where in stretch.items()}
-    for port, site in old.items():
-        cavity = usable(running.cavity(port, block.rows(port), site), site)
-        if cavity is None:
-            raise Improper
-        block.cavity(port).mean[:], block.cavity(port).var[:] = cavity
-    yield block
+def _sweep_once(running: Running, ledger: Ledger) -> Iterator[Block]:
+    parts, last = -(-ledger.size // (2 * BLOCK_ROWS)), None
+    order = sorted(range(parts), key=lambda part: f"{part:b}"[::-1])  # so that sorted data arrives mixed
+    stretches = [ledger.stretch(part, parts) for part in order]
+    if not ledger.iterations:
+        ledger.cavity = Moments(*np.empty((2, ledger.size)))
+    ledger.begin_sweep()
+    for stretch, visit in zip(stretches, running.visits(list(map(ledger.rows, stretches))), strict=True):
+        block = ledger.block(stretch)
+        old = {port: Site(*ledger.sites[:, where]) for port, where in stretch.items()}
+        for port, site in old.items():
+            if (cavity := usable(visit.cavity(port, site), site)) is None:
+                raise Improper
+            block.cavity(port).mean[:], block.cavity(port).var[:] = cavity
+        yield block
+        new = dict(ledger.proposals(block, ledger.negative_share))
+        aside = running.overlaps and stretch is not stretches[-1]
+        visit.weigh(_differences(new, old), aside)
+        if last:
+            last()
+        last = partial(_take_in, running, ledger, visit, block, old, new)
+        if not aside:
+            last = last()
+    ledger.iterations += 1
+
+
+def _take_in(running: Running, ledger: Ledger, visit: Visit, block: Block, old: Sites, new: Sites) -> None:
     try:
-        _revise(running, old, dict(ledger.proposals(block, ledger.negative_share)))
+        running.close(visit)
     except Improper:
         if ledger.iterations:  # only the first sweep may bend the rule, since the next one replaces its sites
             raise
-        _revise(running, old, {port: matched(block.cavity(port), block.tilted[port], 0.0) for port in old})
-
-
-def _revise(running: Running, old: dict[Port, Site], new: dict[Port, Site]) -> None:
-    running.revise({port: Site(*map(np.subtract, site, old[port])) for port, site in new.items()})
+        new = {port: matched(block.cavity(port), block.tilted[port], 0.0) for port in old}
+        visit.weigh(_differences(new, old))
+        running.close(visit)
     for port, site in new.items():
         old[port].precision[:], old[port].weighted_mean[:] = site
+
+
+def _differences(new: Sites, old: Sites) -> Sites:
+    return {port: Site(*map(np.subtract, site, old[port])) for port, site in new.items()}

@@ -11,9 +11,10 @@ import numpy as np
 
 from fgdsl.arrays import Floats
 from fgdsl.errors import InferenceError, element
+from fgdsl.regions.gaussian import dense_rows
 from fgdsl.regions.gaussian.factors import Port
 from fgdsl.regions.gaussian.plan import Limits
-from fgdsl.rules.messages import Moments, Site, Tilted
+from fgdsl.rules.messages import Many, Moments, Site, Tilted
 from fgdsl.runtime.ep_sites import matched
 
 WEAK = 1e-6  # the precision that the starting sites share, where there is no proper belief without them
@@ -56,6 +57,7 @@ class Ledger:
         self.informative: set[Port] = set()  # ports with a factor that is not flat
         self.negative_share = 0.0 if options.ep == "robust" else 1.0
         self.converged, self.iterations = False, 0
+        self._kind = Many if self.size * stride >= dense_rows.LONG_PLATE else Moments
 
     @property
     def finished(self) -> bool:
@@ -72,15 +74,16 @@ class Ledger:
         ends = ((port, span.start, span.stop - span.start) for port, span in self.spans.items())
         return {port: slice(at + n * part // parts, at + n * (part + 1) // parts) for port, at, n in ends}
 
+    def rows(self, stretch: dict[Port, slice], stride: int = 1) -> dict[Port, slice]:
+        """A stretch, counted from each port's start. With the ledger's own `stride`, these are rows of the plate."""
+        ends = ((port, where, self.spans[port].start) for port, where in stretch.items())
+        return {port: slice((own.start - at) * stride, (own.stop - at) * stride, stride) for port, own, at in ends}
+
     def block(self, stretch: dict[Port, slice]) -> Block:
         """The block that shows the rules `cavity` over a stretch."""
-        rows, cavities = {}, {}
-        for port, where in stretch.items():
-            first = self.spans[port].start
-            rows[port] = slice((where.start - first) * self.stride, (where.stop - first) * self.stride, self.stride)
-            whole = where.stop - where.start == self.size
-            cavities[port] = self.cavity if whole else Moments(self.cavity.mean[where], self.cavity.var[where])
-        return Block(rows, cavities)
+        mean, var = self.cavity
+        cavities = {port: self._kind(mean[where], var[where]) for port, where in stretch.items()}
+        return Block(self.rows(stretch, self.stride), cavities)
 
     def adopt(self, sample: Ledger) -> None:
         """Take over the sites of a ledger with a longer stride."""

@@ -52,10 +52,10 @@ def test_random_forms_in_several_blocks_on_two_threads_or_scattered(seed, monkey
 def test_tiles_agree_with_matrix_products(count, size, rank, triangular):
     rng, tiles = np.random.default_rng(count), dense_kernels.Tiles()
     root, mean = np.triu(rng.normal(size=(size, rank)), 0 if triangular else -size), rng.normal(size=size)
-    for length in count + 200, count:  # the second block finds the memory used
-        rows, (slopes, weights) = rng.normal(size=(length, size)), rng.normal(size=(2, length))
+    for length, order, aside in (count + 200, "F", False), (count, "C", True):  # the second finds the memory used
+        rows, (slopes, weights) = np.array(rng.normal(size=(length, size)), order=order), rng.normal(size=(2, length))
         loadings = rows @ root
-        got = *tiles.fill(rows, mean, root), *tiles.sums(slopes, weights)
+        got = *tiles.fill(rows, mean, root, aside)(), *tiles.sums(slopes, weights, aside)()
         wanted = rows @ mean, (loadings**2).sum(axis=1), slopes @ loadings, (loadings.T * weights) @ loadings
         for one, other in zip(got, wanted, strict=True):
             np.testing.assert_allclose(one, other, rtol=1e-10, atol=1e-10)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from scipy.special import ndtr
 
 from fgdsl.rules import mixture, noise, probit, threshold
-from fgdsl.rules.messages import Moments, Tilted
+from fgdsl.rules.messages import Many, Moments, Tilted
 from fgdsl.runtime.ep_sites import matched, product
 
 MEANS = [-1000.0, -300.0, -38.0, -9.0, -4.4, -1.0, 0.0, 0.7, 4.4, 9.0, 38.0, 1000.0]
@@ -120,3 +120,13 @@ def test_a_mixture_over_the_two_labels_is_the_latent_probit():
     labels = [probit.backward(cavity, np.array(label)[:, None]) for label in ([0, -np.inf], [-np.inf, 0])]
     mixed = mixture.backward(cavity, Tilted(*np.concatenate(labels, axis=1)), weights)
     np.testing.assert_allclose(mixed, probit.backward(cavity, weights), rtol=1e-9)
+
+
+@pytest.mark.parametrize("true", [0.0, 0.1, 1.0])
+def test_the_kernel_for_long_plates_changes_only_the_last_digits(true):
+    means, variances = np.meshgrid([*MEANS, *np.linspace(-12, 12, 97)], [0.0, *VARIANCES])
+    with np.errstate(divide="ignore"):
+        log_weights = np.log([[1 - true], [true]])
+    many, few = (probit.backward(kind(means.ravel(), variances.ravel()), log_weights) for kind in (Many, Moments))
+    np.testing.assert_allclose(many.log_weight, few.log_weight, rtol=1e-13, atol=1e-14)
+    np.testing.assert_allclose(many[1:], few[1:], rtol=1e-11)

@@ -92,9 +92,9 @@ def test_kernels_give_what_numpy_gives(damping, monkeypatch):
     data, rng = example("corrupted_labels", 20_000), np.random.default_rng(1)
     data = {"x": data["x"], "y": data["y"], "S": 0.01, "known": rng.normal(0, 0.1, 20_000)}
     data |= {"x2": data["x"][:3000], "w": data["y"][:3000]}
-    plain = model.infer(data, damping=damping)
+    plain = model.infer(data, damping=damping, tol=1e-10)
     monkeypatch.setattr(dense_rows, "LONG_PLATE", 1000)
-    tiled = model.infer(data, damping=damping)
+    tiled = model.infer(data, damping=damping, tol=1e-10)
     assert_same_weights(tiled, plain, 1e-8)
     np.testing.assert_allclose(tiled["z"].probs, plain["z"].probs, atol=1e-9)
 

@@ -77,14 +77,14 @@ class DenseSolver:
         if pending or len(self.designs) != 1 or not 0 < joint.rank < SMALL_RANK:
             return None
         ((port, design),) = self.designs.items()
-        if design.whole is None or design.scattered:
+        if design.whole is None or design.scattered or (design.tiled and design.size > BLOCK_ROWS // 4):
             return None
         thin = Thin(joint, design.whole)
 
         def solve(site: Site) -> tuple[DenseBelief, Moments, Moments] | None:
             if (marginal := thin.marginals(site)) is None:
                 return None
-            cavity, doubtful = _divided(marginal, site)
+            cavity, doubtful = divided(marginal, site)
             return (DenseBelief(self, {port: site}), cavity, marginal) if doubtful is None else None
 
         return solve
@@ -167,7 +167,7 @@ def _pieces(sited: Sited) -> Iterable[tuple[Block, Site]]:
     )
 
 
-def _divided(marginal: Moments, site: Site) -> tuple[Moments, Integers | None]:
+def divided(marginal: Moments, site: Site) -> tuple[Moments, Integers | None]:
     """The cavities, and the rows whose site dominates them, unless every cavity keeps a fair, positive share."""
     share, dominated = 1.0 - site.precision * marginal.var, None
     if len(share) and not share.item(share.argmin()) >= DOMINATED:
@@ -210,7 +210,7 @@ class DenseBelief:
         marginal = self._moments(self.solver.designs[port])
         if port not in self.sites:
             return marginal
-        cavity, rows = _divided(marginal, self.sites[port])
+        cavity, rows = divided(marginal, self.sites[port])
         if rows is not None and len(rows):
             cavity.mean[rows], cavity.var[rows] = self._left_out(port, rows)
         return cavity
@@ -256,45 +256,3 @@ class DenseBelief:
                 slope += links @ (weighted_mean[rows] - precision[rows] * others.at(joint.mean))
         gain = np.divide(var, curvature, out=np.zeros_like(var), where=np.abs(curvature) > NO_SHARE * var)
         return Moments(block.at(joint.mean) + gain * slope, np.where(gain != 0, gain * var, np.inf))
-
-
-class Running:
-    """A belief that takes in changed sites one block at a time, for the cost of that block."""
-
-    def __init__(self, solver: DenseSolver, start: DenseBelief) -> None:
-        self.solver, self.joint = solver, start.joint
-        self._halves: dict[Port, list[Block]] = {}
-        self._identity = np.eye(self.joint.rank)
-        self._shift, self._change, self._farthest = np.zeros(self.joint.rank), self._identity, 0.0
-
-    def cavity(self, port: Port, rows: slice, site: Site) -> Moments:
-        middle, design = (rows.start + rows.stop) // 2, self.solver.designs[port]
-        if not (block := design.block(rows)).is_heavy(self.joint.root):
-            self._halves[port] = [block]
-            return _divided(self.joint.moments(block), site)[0]
-        self._halves[port] = [design.block(slice(rows.start, middle)), design.block(slice(middle, rows.stop))]
-        marginal = map(np.concatenate, zip(*self.joint.all_moments(self._halves[port]), strict=True))
-        return _divided(Moments(*marginal), site)[0]
-
-    def revise(self, differences: Sites) -> None:
-        """Multiply the rows last asked for by these sites. Raises `Improper`, and is then unchanged."""
-        pieces = []
-        for port, site in differences.items():
-            middle = len(site.precision) // len(self._halves[port])
-            for block, half in zip(self._halves[port], (slice(middle), slice(middle, None)), strict=False):
-                pieces.append((block, Site(site.precision[half], site.weighted_mean[half])))
-        self.joint, shift, change = multiply(self.joint, lambda: pieces)
-        self._shift, self._change = self._shift + shift @ self._change, change @ self._change
-        stretch = 2 * np.abs(self._change - self._identity).max(initial=0)
-        self._farthest = max(self._farthest, float(np.abs(self._shift).max(initial=stretch)))
-
-    def moved(self) -> float:
-        """The farthest that the mean, in deviations, or the covariance, relatively, has been since the last call."""
-        farthest = self._farthest
-        self._shift, self._change, self._farthest = np.zeros(self.joint.rank), self._identity, 0.0
-        return farthest
-
-    def belief(self, sites: Sites) -> DenseBelief:
-        belief = DenseBelief(self.solver, sites)
-        belief.joint = self.joint
-        return belief

@@ -69,7 +69,7 @@ class Product(NamedTuple):
     change: Floats
 
 
-class _Equations(NamedTuple):
+class Equations(NamedTuple):
     """The sites as a function of ξ: log_weight + pull·ξ − ξᵀ precision ξ / 2."""
 
     log_weight: float
@@ -77,10 +77,16 @@ class _Equations(NamedTuple):
     precision: Floats
     magnitude: Floats | None  # of the terms behind each diagonal entry, if they can cancel
 
+    def moved(self, shift: Floats, change: Floats) -> Equations:
+        """In terms of a new ξ, where the old is shift + change.T @ the new. The terms must not cancel."""
+        pull = self.pull - self.precision.dot(shift)
+        log_weight = self.log_weight + float(shift.dot(self.pull + pull)) / 2
+        return Equations(log_weight, change.dot(pull), change.dot(self.precision).dot(change.T), None)
 
-def multiply(joint: Joint, pieces: Pieces) -> Product:
-    """The joint times the sites. Raises `Improper`."""
-    equations = _equations(joint, pieces, may_scatter=True)
+
+def multiply(joint: Joint, pieces: Pieces, equations: Equations | None = None) -> Product:
+    """The joint times the sites, whose `equations` are used up if they are given. Raises `Improper`."""
+    equations = equations or equations_of(joint, pieces)
     if not (rank := joint.rank):
         return Product(Joint(joint.mean, joint.root, joint.log_scale + equations.log_weight), np.empty(0), np.eye(0))
     equations.precision.flat[joint.flat * (rank + 1) :: rank + 1] += 1.0
@@ -121,7 +127,7 @@ class Thin:
         return Moments(centres + step.dot(loadings), column_squares(loadings))
 
 
-def _expanded(block: Block, site: Site, x: Floats) -> tuple[float, Floats]:
+def expanded(block: Block, site: Site, x: Floats) -> tuple[float, Floats]:
     """The sites' log weight at x, and their slopes there."""
     centre = block.at(x)
     slope = site.weighted_mean - site.precision * centre
@@ -129,14 +135,14 @@ def _expanded(block: Block, site: Site, x: Floats) -> tuple[float, Floats]:
 
 
 def _terms(joint: Joint, block: Block, site: Site) -> tuple[float, Floats, Floats]:
-    log_weight, slope = _expanded(block, site, joint.mean)
+    log_weight, slope = expanded(block, site, joint.mean)
     return log_weight, *block.sums(joint.root, slope, site.precision)
 
 
-def _equations(joint: Joint, pieces: Pieces, may_scatter: bool) -> _Equations:
+def equations_of(joint: Joint, pieces: Pieces, may_scatter: bool = True) -> Equations:
     root, size, listed = joint.root, len(joint.mean), pieces()
     if isinstance(listed, list) and len(listed) == 1 and not listed[0][0].scattered:
-        return _Equations(*_terms(joint, *listed[0]), None)
+        return Equations(*_terms(joint, *listed[0]), None)
     half = gradient = None
 
     def terms(piece: tuple[Block, Site]) -> tuple[float, Any, Any]:
@@ -144,7 +150,7 @@ def _equations(joint: Joint, pieces: Pieces, may_scatter: bool) -> _Equations:
         block, site = piece
         if not (block.scattered and may_scatter):
             return _terms(joint, block, site)
-        log_weight, slope = _expanded(block, site, joint.mean)
+        log_weight, slope = expanded(block, site, joint.mean)
         if half is None:
             half, gradient = np.zeros((size, size)), np.zeros(size)
         block.scatter(site.precision, half)
@@ -156,11 +162,11 @@ def _equations(joint: Joint, pieces: Pieces, may_scatter: bool) -> _Equations:
     for value, slope, curvature in each:
         log_weight, pull, precision = log_weight + value, pull + slope, precision + curvature
     if half is None or gradient is None:
-        return _Equations(log_weight, pull, precision, None)
+        return Equations(log_weight, pull, precision, None)
     whole = half + half.T
     precision += root.T @ whole @ root if joint.scales is None else whole * np.outer(joint.scales, joint.scales)
     magnitude = np.einsum("i,ik,ik->k", np.abs(whole.diagonal()), root, root)
-    return _Equations(log_weight, pull + gradient @ root, precision, magnitude)
+    return Equations(log_weight, pull + gradient @ root, precision, magnitude)
 
 
 def _inverse_root(precision: Floats) -> Floats | None:
@@ -174,22 +180,22 @@ def _times(triangle: Floats, root: Floats) -> Floats:
     return root.dot(triangle.T) if len(triangle) < SMALL_RANK else blas.dtrmm(1.0, triangle, root.T, lower=True).T
 
 
-def _magnitude(equations: _Equations) -> Floats:
+def _magnitude(equations: Equations) -> Floats:
     diagonal = equations.precision.diagonal()
     return diagonal if equations.magnitude is None else np.maximum(diagonal, equations.magnitude)
 
 
-def _inflation(change: Floats, equations: _Equations) -> Floats:
+def _inflation(change: Floats, equations: Equations) -> Floats:
     """By how much the rounding of the precision grows in each variance."""
     return column_squares(change) * _magnitude(equations)
 
 
-def _is_trusted(change: Floats, equations: _Equations) -> bool:
+def _is_trusted(change: Floats, equations: Equations) -> bool:
     limit = TRUSTED_INFLATION if equations.magnitude is None else TRUSTED_IF_SCATTERED
     return max(_inflation(change, equations).tolist()) < limit
 
 
-def _rebased(joint: Joint, pieces: Pieces, original: _Equations) -> tuple[Floats, Floats]:
+def _rebased(joint: Joint, pieces: Pieces, original: Equations) -> tuple[Floats, Floats]:
     """The change and root for ill-conditioned equations, by shifted CholeskyQR.
 
     A rough factor gives a better basis, in which the equations are formed afresh from the rows.
@@ -200,7 +206,7 @@ def _rebased(joint: Joint, pieces: Pieces, original: _Equations) -> tuple[Floats
         if rough is None:
             break
         change, root = rough @ change, _times(rough, root)
-        equations = _equations(Joint(joint.mean, root), pieces, may_scatter=False)
+        equations = equations_of(Joint(joint.mean, root), pieces, may_scatter=False)
         equations.precision[...] += change[:, joint.flat :] @ change[:, joint.flat :].T
         last = _inverse_root(equations.precision)
         if last is not None and _is_trusted(last, equations):
@@ -217,7 +223,7 @@ def _refined(product: Product, flat: int, pieces: Pieces) -> tuple[Floats, Float
     for _ in range(ATTEMPTS):
         log_weight, gradient = -float(shift[flat:] @ shift[flat:]) / 2, np.zeros(len(mean))
         for block, site in pieces():
-            value, slope = _expanded(block, site, mean)
+            value, slope = expanded(block, site, mean)
             log_weight += value
             gradient += block.transposed(slope, len(mean))
         step = gradient @ root - change[:, flat:] @ shift[flat:]

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import reduce
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from llvmlite import ir
@@ -16,9 +16,9 @@ from numba import types
 from numba.extending import intrinsic
 
 from fgdsl.arrays import Floats
-from fgdsl.kernels import both, kernel
+from fgdsl.kernels import kernel
+from fgdsl.regions.gaussian.threads import Later, in_background
 
-T = TypeVar("T")
 Four = tuple[float, float, float, float]
 
 WORTH_A_THREAD = 2e7  # loadings times rank; below it, waking a core that sleeps can cost more than it saves
@@ -34,46 +34,68 @@ class Tiles:
     def __init__(self) -> None:
         self._memory = self._tiles = np.empty((0, 0))
         self._rank = 0
+        self._running: list[Later[None]] = []
         self.filler: tuple[Any, Any] = None, None  # for callers to note what is held
 
-    def fill(self, rows: Floats, mean: Floats, root: Floats) -> tuple[Floats, Floats]:
-        """Hold rows @ root. Returns rows @ mean, and the squared length of each row held."""
+    def fill(self, rows: Floats, mean: Floats, root: Floats, aside: bool = False) -> Later[tuple[Floats, Floats]]:
+        """Hold rows @ root. Gives rows @ mean, and the squared length of each row held."""
+        self._wait()  # for a sweep that was given up
         padded = np.zeros([-(-length // 4) * 4 for length in root.shape])
         padded[: len(root), : root.shape[1]] = root
+        weights = np.zeros(len(padded))
+        weights[: len(mean)] = mean
         count, length = -(-len(rows) // TILE), padded.shape[1] * TILE
         if count > len(self._memory) or length != self._memory.shape[1]:
             self._memory = _aligned(count + 1, length)
         tiles = self._tiles = self._memory[:count]
         self._rank, (centres, squares) = root.shape[1], _aligned(2, count * TILE)
 
-        def project(start: int, stop: int) -> None:
+        def arguments(start: int, stop: int) -> tuple[Floats, ...]:
             at, turned = start * TILE, _aligned(1, len(padded) * TILE)[0]
-            _project(rows[at : stop * TILE], mean, padded, turned, tiles[start:stop], squares[at:], centres[at:])
+            return rows[at : stop * TILE], weights, padded, turned, tiles[start:stop], squares[at:], centres[at:]
 
-        _shared_out(project, tiles)
-        return centres[: len(rows)], squares[: len(rows)]
+        def result() -> tuple[Floats, Floats]:
+            self._wait()
+            return centres[: len(rows)], squares[: len(rows)]
 
-    def sums(self, slopes: Floats, weights: Floats) -> tuple[Floats, Floats]:
-        """Σᵣ slopes[r]·row r, and Σᵣ weights[r]·(row r)(row r)ᵀ."""
-        tiles, rank = self._tiles, self._rank
-        lines, padded = tiles.shape[1] // TILE, _aligned(2, len(tiles) * TILE)
-        padded[0, : len(slopes)], padded[1, : len(slopes)], padded[:, len(slopes) :] = slopes, weights, 0
+        self._start(_project, [arguments(*part) for part in _parts(tiles)], aside)
+        return result
 
-        def accumulate(start: int, stop: int) -> Floats:
-            at, totals = start * TILE, np.zeros((lines + 1, lines))
-            _accumulate(tiles[start:stop], padded[0, at:], padded[1, at:], totals[-1], totals[:-1])
-            return totals
+    def sums(self, slopes: Floats, weights: Floats, aside: bool = False) -> Later[tuple[Floats, Floats]]:
+        """Gives Σᵣ slopes[r]·row r, and Σᵣ weights[r]·(row r)(row r)ᵀ."""
+        tiles, rank, parts = self._tiles, self._rank, _parts(self._tiles)
+        lines, columns = tiles.shape[1] // TILE, [np.require(each, float, "CW") for each in (slopes, weights)]
+        totals = np.zeros((len(parts), lines + 1, lines))
+        calls = [
+            (tiles[start:stop], *(each[start * TILE :] for each in columns), own[-1], own[:-1])
+            for (start, stop), own in zip(parts, totals, strict=True)
+        ]
+        self._start(_accumulate, calls, aside)
 
-        totals = reduce(np.add, _shared_out(accumulate, tiles))
-        return totals[-1, :rank], totals[:rank, :rank]
+        def result() -> tuple[Floats, Floats]:
+            self._wait()
+            total = reduce(np.add, totals)
+            return total[-1, :rank], total[:rank, :rank]
+
+        return result
+
+    def _start(self, job: Callable[..., None], calls: list[tuple[Floats, ...]], aside: bool) -> None:
+        """Make the first call here, unless it too is to run aside."""
+        self._running += [in_background(job, *arguments) for arguments in calls[0 if aside else 1 :]]
+        if not aside:
+            job(*calls[0])
+
+    def _wait(self) -> None:
+        while self._running:
+            self._running.pop()()
 
 
-def _shared_out(job: Callable[[int, int], T], tiles: Floats) -> list[T]:
-    """`job(start, stop)` over all tiles, in two halves if they are worth a thread."""
+def _parts(tiles: Floats) -> list[tuple[int, int]]:
+    """Where they start and stop: in two halves if they are worth a thread."""
     if tiles.size * tiles.shape[1] / TILE < WORTH_A_THREAD:
-        return [job(0, len(tiles))]
+        return [(0, len(tiles))]
     middle = len(tiles) - int(SECOND_HALF * len(tiles))
-    return list(both(lambda: job(0, middle), lambda: job(middle, len(tiles))))
+    return [(0, middle), (middle, len(tiles))]
 
 
 def _aligned(count: int, length: int) -> Floats:
@@ -95,6 +117,47 @@ def _prefetch(_: Any, address: Any) -> Any:
         return context.get_dummy_value()
 
     return types.none(types.intp), emit
+
+
+@intrinsic
+def _turn_eight(_: Any, source: Any, stride: Any, target: Any) -> Any:
+    """Copy four adjacent numbers of each of eight rows to the lines of a group. The arguments count bytes."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        def vector(start: Any, offset: Any, length: int) -> Any:
+            return builder.inttoptr(builder.add(start, offset), ir.VectorType(ir.DoubleType(), length).as_pointer())
+
+        def picked(one: Any, other: Any, *lanes: int) -> Any:
+            return builder.shuffle_vector(one, other, ir.VectorType(ir.IntType(32), len(lanes))(lanes))
+
+        source, stride, target = args
+        rows = [builder.load(vector(source, builder.mul(stride, stride.type(n)), 4), align=1) for n in range(8)]
+        pairs = [picked(rows[n], rows[n + 2], *range(8)) for n in (0, 1, 4, 5)]
+        for odd in (0, 1):
+            halves = [picked(*pairs[n : n + 2], *(odd + k for k in (0, 8, 2, 10, 4, 12, 6, 14))) for n in (0, 2)]
+            for late in (0, 2):
+                line = picked(*halves, *(late + k for k in (0, 1, 4, 5, 8, 9, 12, 13)))
+                builder.store(line, vector(target, stride.type(8 * TILE * (odd + late)), 8), align=8)
+        return context.get_dummy_value()
+
+    return types.none(types.intp, types.intp, types.intp), emit
+
+
+@kernel
+def _turn(rows: Floats, turned: Floats) -> None:
+    """Copy a tile's rows to its lines."""
+    width, (stride, step) = rows.shape[1], rows.strides
+    if step != 8 or width < 4 or len(rows) < TILE:
+        for j in range(width):
+            line = turned[j * TILE :]
+            for r in range(TILE):
+                line[r] = rows[r, j] if r < len(rows) else 0.0
+        return
+    source, target = np.intp(rows.ctypes.data), np.intp(turned.ctypes.data)
+    for r in range(0, TILE, 8):
+        for group in range(0, width, 4):
+            j = min(group, width - 4)
+            _turn_eight(source + r * stride + 8 * j, stride, target + 8 * (j * TILE + r))
 
 
 @kernel
@@ -124,21 +187,19 @@ def _project(
 ) -> None:
     none = (0.0, 0.0, 0.0, 0.0)
     share = 4 * TILE // (root.shape[1] + 4) + 1  # of the next tile's cache lines, for each group of a triangular root
+    for at in range(len(turned)):
+        turned[at] = 0.0
     for number in range(len(tiles)):
         tile, part = tiles[number], rows[number * TILE : (number + 1) * TILE]
         square, centre = squares[number * TILE :], centres[number * TILE :]
         ahead = np.intp(part.ctypes.data) + TILE * rows.strides[0]
-        if number == 0 or len(part) < TILE:
-            for at in range(len(turned)):
-                turned[at] = 0.0
+        _turn(part, turned)
         for r in range(TILE):
             square[r] = centre[r] = 0.0
-        for j in range(rows.shape[1]):
-            line, weight = turned[j * TILE :], mean[j]
-            for r in range(len(part)):
-                line[r] = part[r, j]
+        for j in range(0, len(root), 4):
+            group, a = turned[j * TILE :], (mean[j], mean[j + 1], mean[j + 2], mean[j + 3])
             for r in range(TILE):
-                centre[r] += weight * line[r]
+                centre[r] = _mixed(centre[r], _four(group, r), a)
         for k in range(0, root.shape[1], 4):
             out = tile[k * TILE :]
             for at in range(GROUP):
@@ -168,16 +229,17 @@ def _accumulate(tiles: Floats, slopes: Floats, weights: Floats, pull: Floats, gr
     none = (0.0, 0.0, 0.0, 0.0)
     for number in range(len(tiles)):
         tile, slope, weight = tiles[number], slopes[number * TILE :], weights[number * TILE :]
+        count = min(TILE, len(slope))
         for j in range(0, len(gram), 4):
             group, total = tile[j * TILE :], none
-            for r in range(TILE):
+            for r in range(count):
                 total = _added(total, _four(group, r), slope[r])
             for n in range(4):
                 pull[j + n] += total[n]
             for k in range(0, j + 1, 4):
                 other = tile[k * TILE :]
                 a = b = c = d = none
-                for r in range(TILE):
+                for r in range(count):
                     lines, (e, f, g, h) = _four(group, r), _four(other, r)
                     a, b = _added(a, lines, e * weight[r]), _added(b, lines, f * weight[r])
                     c, d = _added(c, lines, g * weight[r]), _added(d, lines, h * weight[r])

@@ -7,6 +7,7 @@ import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -14,12 +15,13 @@ import numpy as np
 from fgdsl.arrays import Array, Floats, Integers, Shape
 from fgdsl.regions.gaussian.factors import Form
 from fgdsl.regions.gaussian.linear import Linear
-from fgdsl.regions.gaussian.threads import WIDE
+from fgdsl.regions.gaussian.threads import WIDE, Later
 from fgdsl.rules.messages import Moments
 
 BLOCK_ROWS = 8192
 HEAVY = 1 << 18  # loadings in a block that is worth a thread
 PANEL = 64
+OPEN_BLOCKS = 3  # in use at once: the one that the rules see, the next and the last
 LONG_PLATE, THIN = 1 << 16, 256  # rows and unknowns, between which kernels repay the import of Numba over many sweeps
 GATHER_FLOPS = 30  # what BLAS gets done while numpy gathers one number of a row
 SCATTER_FLOPS = 200  # and while it reads or adds one number anywhere in a matrix
@@ -64,6 +66,13 @@ class Block:
         """The rows' loadings summed with `slopes`, and their outer products with `weights`."""
         loadings = self.loadings(root)
         return loadings.dot(slopes), gram(loadings, weights)
+
+    def start_moments(self, mean: Floats, root: Floats, aside: bool) -> Later[Moments]:
+        """Kernels can work `aside`, on the second thread, until their result is asked for."""
+        return partial(self.moments, mean, root)
+
+    def start_sums(self, root: Floats, slopes: Floats, weights: Floats, aside: bool) -> Later[tuple[Floats, Floats]]:
+        return partial(self.sums, root, slopes, weights)
 
     def transposed(self, weights: Floats, size: int) -> Floats:
         """Σᵣ weights[r]·row r."""
@@ -130,22 +139,34 @@ class Block:
 class TiledBlock(Block):
     """A block without gathered terms, whose products are left to kernels."""
 
-    tiles: Any = None  # shared by the blocks of a design
+    tiles: Any = None  # lent by the design, to one block after another
 
     def is_heavy(self, root: Floats) -> bool:
         return False  # the kernels share out their own work
 
     def moments(self, mean: Floats, root: Floats) -> Moments:
-        centres, var = self.tiles.fill(self.shared.T, mean[self.columns], root[self.columns])
-        if self.offset is not None:
-            centres += self.offset
-        self._at, self.tiles.filler = (mean, centres), (self.shared, root)
-        return Moments(centres, var)
+        return self.start_moments(mean, root, aside=False)()
 
     def sums(self, root: Floats, slopes: Floats, weights: Floats) -> tuple[Floats, Floats]:
+        return self.start_sums(root, slopes, weights, aside=False)()
+
+    def start_moments(self, mean: Floats, root: Floats, aside: bool) -> Later[Moments]:
+        filled = self.tiles.fill(self.shared.T, mean[self.columns], root[self.columns], aside)
+        self.tiles.filler = self.shared, root
+
+        def moments() -> Moments:
+            centres, var = filled()
+            if self.offset is not None:
+                centres += self.offset
+            self._at = mean, centres
+            return Moments(centres, var)
+
+        return moments
+
+    def start_sums(self, root: Floats, slopes: Floats, weights: Floats, aside: bool) -> Later[tuple[Floats, Floats]]:
         if not all(map(operator.is_, self.tiles.filler, (self.shared, root))):
             self.moments(np.zeros(len(root)), root)
-        return self.tiles.sums(slopes, weights)
+        return self.tiles.sums(slopes, weights, aside)
 
 
 class Design:
@@ -169,11 +190,15 @@ class Design:
         self._columns = columns[0] if len(columns) == 1 else np.concatenate([np.empty(0, np.intp), *columns])
         self._complete = len(self._columns) == form.size and self._columns.tolist() == list(range(form.size))
         self.cost, self.scattered = cost_of(linear, form.size, stride)
+        self.tiled = (
+            swept and linear.size >= LONG_PLATE and form.size <= THIN and not (self._gathered or self.scattered)
+        )
         self._kind: Callable[..., Block] = Block
-        if swept and linear.size >= LONG_PLATE and form.size <= THIN and not (self._gathered or self.scattered):
+        if self.tiled:
             from fgdsl.regions.gaussian.dense_kernels import Tiles
 
-            self._kind = partial(TiledBlock, tiles=Tiles())
+            tiles = cycle([Tiles() for _ in range(OPEN_BLOCKS)])
+            self._kind = lambda *parts: TiledBlock(*parts, tiles=next(tiles))
         self._last: tuple[slice | None, Block | None] = None, None
         self.whole = self._block(slice(0, linear.size, stride), self.size) if 0 < self.size <= BLOCK_ROWS else None
 

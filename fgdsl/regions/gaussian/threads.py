@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
+from queue import SimpleQueue
+from threading import Thread, current_thread
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 U = TypeVar("U")
+Later = Callable[[], T]  # waits for a result, once
 
 NEVER_THREADED = 3e5  # flops; BLAS keeps to one thread by itself
 WIDE = 2000  # unknowns, from which on BLAS gains by its own threads
@@ -40,17 +42,50 @@ def in_pairs(job: Callable[[T], U], items: Iterable[T], is_heavy: Callable[[T], 
     items = iter(items)
     for item in items:
         if is_heavy(item) and (partner := next(items, None)) is not None:
-            pending = _worker(os.getpid()).submit(job, partner)
+            pending = in_background(job, partner)
             yield job(item)
-            yield pending.result()
+            yield pending()
         else:
             yield job(item)
 
 
+def in_background(job: Callable[..., T], *arguments: Any) -> Later[T]:
+    """Start a job on the second thread. An executor would hold the interpreter until the first thread fell asleep."""
+    outcome: SimpleQueue[Any] = SimpleQueue()
+    thread, jobs = _second_thread(os.getpid())
+    if thread is current_thread():
+        _work(job, arguments, outcome)
+    else:
+        jobs.put((job, arguments, outcome))
+
+    def result() -> T:
+        value, error = outcome.get()
+        if error:
+            raise error
+        return value
+
+    return result
+
+
+def _work(job: Callable[..., Any], arguments: tuple[Any, ...], outcome: SimpleQueue[Any]) -> None:
+    try:
+        outcome.put((job(*arguments), None))
+    except Exception as error:
+        outcome.put((None, error))
+
+
 @cache
-def _worker(process: int) -> ThreadPoolExecutor:
+def _second_thread(process: int) -> tuple[Thread, SimpleQueue[Any]]:
     """One per process, since threads do not survive a fork. The kernels' pool would import Numba."""
-    return ThreadPoolExecutor(1)
+    jobs: SimpleQueue[Any] = SimpleQueue()
+
+    def serve() -> None:
+        while True:
+            _work(*jobs.get())
+
+    thread = Thread(target=serve, daemon=True)
+    thread.start()
+    return thread, jobs
 
 
 @cache
