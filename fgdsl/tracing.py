@@ -37,6 +37,9 @@ class Flow(NamedTuple):
     pull: Any = None
     weight: Any = None
 
+    def plus(self, other: Flow) -> Flow:
+        return Flow(*(a if b is None else b if a is None else a + b for a, b in zip(self, other, strict=True)))
+
 
 Back = Callable[[Flow], Flow]
 _clock = count()
@@ -128,8 +131,7 @@ def backward(seeds: Iterable[tuple[Any, Any]]) -> dict[int, Flow]:
 
     def arrive(array: Traced, flow: Flow) -> None:
         parts = (None if part is None else summed_to(np.asarray(part), array.shape) for part in flow)
-        before = flows.get(array.time, Flow(None))
-        flows[array.time] = Flow(*(a if b is None else b if a is None else a + b for a, b in zip(before, parts)))  # noqa: B905
+        flows[array.time] = flows[array.time].plus(Flow(*parts)) if array.time in flows else Flow(*parts)
         waiting[array.time] = array
 
     for array, flow in seeds:

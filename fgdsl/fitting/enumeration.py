@@ -13,10 +13,10 @@ from scipy import special
 from fgdsl.arrays import Integers, Shape
 from fgdsl.errors import InferenceError
 from fgdsl.fitting import mixing, points
+from fgdsl.fitting.averaged import Averaged
 from fgdsl.fitting.optimiser import Trial
 from fgdsl.fitting.sweep import State
 from fgdsl.runtime.results import Posterior, chosen
-from fgdsl.tracing import Flow
 
 DEPTH = 700.0  # a state whose log weight is this far below the top has none that a float could hold
 
@@ -31,12 +31,14 @@ class States(NamedTuple):
             yield np.array(flat, np.intp).reshape(self.shape)
 
 
-class Enumeration:
+class Enumeration(Averaged):
     """`solve` raises an InferenceError where the model has no weight."""
 
-    def __init__(self, axes: Sequence[States], solve: Callable[[State], Trial], state: State) -> None:
+    def __init__(
+        self, axes: Sequence[States], solve: Callable[[State], Trial], state: State, learned: Sequence[points.Real] = ()
+    ) -> None:
+        super().__init__(learned, state)
         self.axes, self.state, self._trials, errors = axes, state, list[Trial](), list[InferenceError]()
-        self.flows: dict[int, Flow] = {}
         for codes in product(*(axis.codes() for axis in axes)):
             values = {**state.values, **{axis.name: own for axis, own in zip(axes, codes, strict=True)}}
             try:
@@ -52,8 +54,8 @@ class Enumeration:
         self._trials = [trial for trial in self._trials if trial.objective > self.objective - DEPTH]
         self.state = max(self._trials, key=lambda trial: trial.objective).state
 
-    def messages(self, point: points.Real) -> points.Messages:
-        return {}
+    def _terms(self) -> list[tuple[float, Trial]]:
+        return [(trial.objective, trial) for trial in self._trials]
 
     def posterior(self) -> Posterior:
         parts = [trial.posterior() for trial in self._trials]

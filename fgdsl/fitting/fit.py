@@ -43,13 +43,17 @@ def fit(
     problem = Problem(given, options, learned, priors, gridded, variational)
     with closing(Progress(options.progress)) as progress:
         posterior = _Fit(problem, states, grid, progress).posterior()
+    name_unused_states(posterior, gates)
+    return posterior
+
+
+def name_unused_states(posterior: Posterior, gates: Sequence[str]) -> None:
     for name in gates:
         if isinstance(belief := posterior.get(name), Discrete) and belief.probs.size > len(belief.states) ** 2:
-            counts = belief.probs.reshape(-1, len(belief.states)).sum(axis=0)
+            counts = np.asarray(belief.probs.reshape(-1, len(belief.states)).sum(axis=0))
             posterior.remarks += [
                 f"State {belief.states[k]} of {name} is unused." for k in np.flatnonzero(counts < 0.5)
             ]
-    return posterior
 
 
 class _Climb:
@@ -107,7 +111,7 @@ class _Fit:
         trial: Trial
         if self.states or self.grid:
             state = State(values, {})
-            trial = Enumeration(self.states, self._given_states, state) if self.states else self._integral(state)
+            trial = self._enumeration(state) if self.states else self._integral(state)
             history, converged = [trial.objective], True
         else:
             climb = self._best_start(State(values, {}))
@@ -118,9 +122,12 @@ class _Fit:
             converged &= not _has_collapsed(self.problem, trial)
         return trial, history, converged
 
+    def _enumeration(self, state: State) -> Enumeration:
+        return Enumeration(self.states, self._given_states, state, self.problem.learned)
+
     def _integral(self, state: State) -> Integral:
         state = state._replace(values={**state.values, **{axis.name: axis.value(0.0) for axis in self.grid}})
-        return Integral(self.grid, self._settled, self._first_state(state), self.progress.tick)
+        return Integral(self.grid, self._settled, self._first_state(state), self.progress.tick, self.problem.learned)
 
     def _given_states(self, state: State) -> Trial:
         self.progress.tick()
@@ -184,8 +191,8 @@ class _Fit:
             return sweep
         with suppress(Error):
             if self.states:
-                return Enumeration(self.states, self._given_states, state)
-            return Integral(self.grid, self._settled, state, self.progress.tick)
+                return self._enumeration(state)
+            return Integral(self.grid, self._settled, state, self.progress.tick, self.problem.learned)
         return None
 
     def _optimised(self, trial: Trial, history: list[float]) -> tuple[Trial, bool]:

@@ -17,9 +17,9 @@ from scipy import special
 from fgdsl.arrays import Floats
 from fgdsl.errors import InferenceError
 from fgdsl.fitting import mixing, points
+from fgdsl.fitting.averaged import Averaged
 from fgdsl.fitting.sweep import State, Sweep
 from fgdsl.runtime.results import Posterior, Real
-from fgdsl.tracing import Flow
 
 DEPTH = 15.0  # nodes whose log weight is this far below the top are the last
 STRETCH = 3.0  # deviations over which the grid is nearly even
@@ -138,22 +138,27 @@ class _Patch:
         return bool(max(abs(weights @ signs), *np.abs((weights * signs) @ standard)) < AGREEMENT)
 
 
-class Integral:
+class Integral(Averaged):
     """`solve` gives the sweep for a state, or None where the model has no weight."""
 
     def __init__(
-        self, axes: Sequence[Scalar], solve: Callable[[State], Sweep | None], state: State, tick: Callable[[], None]
+        self,
+        axes: Sequence[Scalar],
+        solve: Callable[[State], Sweep | None],
+        state: State,
+        tick: Callable[[], None],
+        learned: Sequence[points.Real] = (),
     ) -> None:
+        super().__init__(learned, state)
         self.axes, self._solve, self.state, self._tick = axes, solve, state, tick
-        self.flows: dict[int, Flow] = {}
         peaks = self._peaks()
         patches = [_Patch(axes, self._at, peak, peaks) for peak in peaks]
         self._nodes = [node for patch in patches for node in patch.nodes]
         self.converged = all(patch.converged for patch in patches)
         self.objective = float(special.logsumexp([node.log_weight for node in self._nodes]))
 
-    def messages(self, point: points.Real) -> points.Messages:
-        return {}
+    def _terms(self) -> list[tuple[float, Sweep]]:
+        return [(node.log_weight, node.sweep) for node in self._nodes if node.sweep]
 
     def _at(self, free: Floats) -> _Node:
         self._tick()

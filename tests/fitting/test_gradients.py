@@ -13,6 +13,7 @@ MATRIX, TABLE = np.array([[0.9, 0.2], [0.2, 0.5]]), np.array([[0.7, 0.3], [0.4, 
 STATES = "s[0] ~ Categorical(p); s[t] ~ Categorical(A[s[t-1]]);"
 VECTORS = "x[0] ~ Normal(m, V); x[t] ~ Normal(A @ x[t-1] + b, Q);"
 CHAIN = {"m": [1, 0], "V": MATRIX, "A": TABLE, "b": [0.1, 0.2], "Q": MATRIX}
+SQUARES = (X[:, :1] - X[:, 0]) ** 2
 WEIGHTS = "beta ~ Normal(m, V);"
 
 # The text, the fixed data, and the learned inputs.
@@ -50,6 +51,52 @@ CASES = {
         "tau[j] ~ Gamma(shape=a, rate=b); u[j] ~ Normal(m, var=v); y[i] ~ Normal(u[g[i]], precision=k * tau[g[i]])",
         {"y": Y[:, 0], "g": G},
         {"a": 2, "b": 3, "m": 0.5, "v": 2, "k": 1.5},
+    ),
+    "singular kernel": (
+        "f ~ Normal(m, h * exp(-d / ell^2)); y[i] ~ Normal(f[i], var=r)",
+        {"d": SQUARES, "y": GAPS[:, 0]},
+        {"m": 0.3, "h": 2, "ell": 2, "r": 0.5},
+    ),
+    "singular kernel behind sites": (
+        "f ~ Normal(0, h * exp(-d / ell^2)); g[i] ~ Normal(2 * f[i], var=v); z[i] ~ Normal(g[i], var=1);"
+        "y[i] ~ Probit(g[i] - f[i])",
+        {"d": SQUARES, "y": G > 1, "z": Y[:, 0]},
+        {"h": 2, "ell": 2, "v": 0.4},
+    ),
+    "singular effects": (
+        "u[j] ~ Normal(0, G); y[i] ~ Normal(dot(x[i], u[g[i]]), var=1)",
+        {"x": X, "y": Y[:, 0], "g": G},
+        {"G": [[1, 2], [2, 4]]},
+    ),
+    "noise before a threshold": (
+        WEIGHTS + "d[i] ~ Normal(dot(x[i], beta), var=r[g[i]]); y[i] = d[i] > 0",
+        {"x": X, "y": X[:, 0] + Y[:, 0] > 0, "g": G, "m": [1, 0], "V": MATRIX},
+        {"r": [1, 2, 0.5, 1]},
+    ),
+    "censored": (
+        WEIGHTS + "d[i] ~ Normal(c + k * dot(x[i], beta), sd=s); y[i] = ifelse(d[i] > 0, 2 * d[i], 0)",
+        {"x": X, "y": GAPS[:, 0].clip(0), "m": [1, 0], "V": MATRIX},
+        {"c": 0.3, "k": 0.8, "s": 1.5},
+    ),
+    "cut points": (
+        WEIGHTS + "d[i] ~ Normal(dot(x[i], beta), var=1); y[i] = sum(d[i] > c)",
+        {"x": X, "y": np.where(np.isnan(GAPS[:, 0]), np.nan, G), "m": [1, 0], "V": MATRIX},
+        {"c": [-1, 0.2, 1]},
+    ),
+    "margin": (
+        WEIGHTS + "d[i] ~ Normal(dot(x[i], beta), var=1); y[i] = sum(d[i] > [-w[g[i]], w[g[i]]])",
+        {"x": X, "y": np.arange(20) % 3, "g": G, "m": [1, 0], "V": MATRIX},
+        {"w": [0.5, 1, 0.7, 0.8]},
+    ),
+    "heavy tails": (
+        WEIGHTS + "y[i] ~ StudentT(df=nu, loc=dot(x[i], beta), scale=s[g[i]])",
+        {"x": X, "y": GAPS[:, 0], "g": G, "m": [1, 0], "V": MATRIX},
+        {"nu": 4, "s": [1, 2, 0.7, 1]},
+    ),
+    "kink": (
+        WEIGHTS + "y[i] ~ Laplace(loc=dot(x[i], beta), scale=s)",
+        {"x": X, "y": Y[:, 0], "m": [1, 0], "V": MATRIX},
+        {"s": 0.7},
     ),
 }
 

@@ -26,11 +26,16 @@ def per_row(printer: Printer, value: Expr, shape: list[str], hint: str) -> str:
     return printer.context.steps.add(hint, f"plates.rows({printer.code(value)}, {tupled(shape)}{own})")
 
 
-def function_of_u(printer: Printer, body: Expr, shape: list[str], hint: str) -> Function:
+def parameters_of(body: Expr) -> list[Expr]:
     def is_parameter(part: Expr) -> bool:
         return part.op not in ("distribution", "noise") and not depends_on_u(part)
 
-    found = [part for part in dict.fromkeys(body.parts(is_parameter)) if printer.varies(part)]
+    return list(dict.fromkeys(body.parts(is_parameter)))
+
+
+def function_of_u(printer: Printer, body: Expr, shape: list[str], hint: str, *free: Expr) -> Function:
+    """The `free` parameters become arguments, even if all rows share them."""
+    found = [part for part in parameters_of(body) if printer.varies(part) or part in free]
     names = {part: per_row(printer, part, shape, f"{_stem(part, hint)}_rows") for part in found}
     unknown = dict.fromkeys(body.parts(lambda part: part.op == "bound"), printer.context.u)
     inner = replace(printer, on_rows=True, bound=names | unknown)

@@ -81,16 +81,20 @@ class GaussianRegion:
         return self.steps.add(f"{node.name}_mean", mean) if is_worth_it else mean
 
     def _add_gradient(self, node: Gaussian, printer: Printer, learned: set[str], *definition: str) -> None:
-        if node.noise is None or self.context.unknowns.gridded or self.context.curves.curves:
+        if node.noise is None or self.context.curves.curves:
             self.context.fitting.differenced |= learned
             return
         rank = max(node.value.rank, node.mean.rank)
         value, mean, noise = (_unchecked(part, learned) for part in (node.value, node.mean, node.noise))
         traced_mean = self._named(node, printer.aligned(mean, rank))
         parts = printer.aligned(value, rank), traced_mean, printer.noise(noise, rank), *definition
-        factor = self.steps.new(f"{node.name}_factor", f"gradients.Factor({', '.join(parts)})")
+        self.add_factor(node.name, *parts)
+
+    def add_factor(self, name: str, *parts: str) -> None:
+        """A Gaussian factor's messages to the learned inputs in it."""
+        factor = self.steps.new(f"{name}_factor", f"gradients.Factor({', '.join(parts)})")
         self.parts.append(f"{factor}.query")
-        self.context.fitting.messages.append(f"*{factor}.messages({self.belief}.marginal({factor}.query))")
+        self.context.fitting.messages.append(f"*{factor}.messages({self.belief})")
 
     def add_potential(self, node: Potential) -> None:
         printer = self.context.printer(node)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from fgdsl.compiler.graph.nodes import Site
 from fgdsl.compiler.graph.projections import U, depends_on_u
 from fgdsl.compiler.schedule.context import Context
@@ -11,8 +9,8 @@ from fgdsl.compiler.schedule.discrete import DiscreteRegion, Leaf
 from fgdsl.compiler.schedule.functions import function_of_u, per_row
 from fgdsl.compiler.schedule.gaussian import GaussianRegion, over_plate
 from fgdsl.compiler.schedule.printer import quoted, tupled
+from fgdsl.compiler.schedule.site_gradients import add_gradients
 from fgdsl.compiler.semantics.expressions import Expr
-from fgdsl.compiler.semantics.learned import inputs_in
 from fgdsl.errors import ModelError
 from fgdsl.rules.registry import NODES
 
@@ -40,21 +38,9 @@ class SiteSteps:
         self.chosen = ""  # the message from discrete states that are drawn or maximised in their turn
         if isinstance(other, DiscreteRegion) and context.method != "messages":
             shape = ["2", *self.shape] if node.rule == "probit" else self.shape
-            self.chosen = other.in_turn(node, printer, self._forward(self._final_cavity(), "")[0], shape)
+            self.chosen = other.in_turn(node, printer, self._forward(self.final_cavity(), "")[0], shape)
         if context.learned:
-            self._add_gradient()
-
-    def _add_gradient(self) -> None:
-        node, context, region = self.node, self.context, self.region
-        context.fitting.differenced |= inputs_in(node.body, node.observed, node.blur.variance if node.blur else None)
-        if node.rule == "censored" or context.curves.curves or context.unknowns.gridded:
-            context.fitting.differenced |= inputs_in(node.projection)
-        elif inputs_in(node.projection).intersection(context.learned):
-            code = f"gradients.Projection({over_plate(replace(self.printer, traced=True), node.projection)})"
-            factor = self.steps.new(f"{self.name}_factor", code)
-            region.parts.append(f"{factor}.query")
-            belief, site = f"{region.belief}.marginal({factor}.query)", f"{region.loop}.site({self.port})"
-            context.fitting.messages.append(f"*{factor}.messages_from({belief}, {site})")
+            add_gradients(self)
 
     def _noise(self) -> str:
         assert self.node.blur
@@ -69,7 +55,7 @@ class SiteSteps:
         if self.other:
             printer = self.other.states(printer, node.ports)
             self.shape = [f"len({printer.bound[port]})" for port in node.ports] + self.shape
-        body = Expr("rule", *node.body.args) if self._has_own_rule() else node.body
+        body = Expr("rule", *node.body.args) if self.has_own_rule() else node.body
         self.function = function = function_of_u(printer, body, self.shape, self.name)
         if node.rule == "interval":
             code = f"piecewise.weights({function.cuts}, {function.arguments()})"
@@ -90,7 +76,7 @@ class SiteSteps:
             )
             self.context.evidence.append(scale)
 
-    def _has_own_rule(self) -> bool:
+    def has_own_rule(self) -> bool:
         """Whether the factor is a user's node with a `tilt`, and the projection is its first parameter and no more."""
         body = self.node.body
         if body.op != "density" or body.args[0].value not in NODES or self.context.method != "messages":
@@ -119,11 +105,11 @@ class SiteSteps:
             self.context.evidence.append(f"-{self.region.loop}.log_weight({self.port})")
         elif self.other:
             steps.heading = "Results"
-            self.other.forward = steps.add(f"{name}_forward", self._forward(self._final_cavity(), "")[0])
+            self.other.forward = steps.add(f"{name}_forward", self._forward(self.final_cavity(), "")[0])
 
     def blurred_marginal(self) -> str:
         """The belief in the Normal variable that was folded into this site."""
-        cavity = self._final_cavity()
+        cavity = self.final_cavity()
         moments = f"noise.posterior({cavity}, {self._tilt(cavity, '')})"
         is_stepped = self.node.rule in ("interval", "censored") and not self.other
         details = [self.exact] * bool(self.exact) + (
@@ -131,7 +117,7 @@ class SiteSteps:
         )
         return f"predict.folded({', '.join([moments, tupled(self.printer.shape), *map(str, details)])})"
 
-    def _final_cavity(self) -> str:
+    def final_cavity(self) -> str:
         return self._blurred(
             self.steps.add(f"{self.name}_last_cavity", f"{self.region.belief}.cavity({self.port})"), ""
         )
@@ -175,7 +161,7 @@ class SiteSteps:
 
     def _integrate(self, cavity: str, rows: str) -> str:
         function = self.function
-        if self._has_own_rule():
+        if self.has_own_rule():
             code = f"registry.tilted({cavity}, {function.arguments(rows)})"
         elif self.node.rule == "quadrature":
             cuts = f"piecewise.part({function.cuts}, {rows})" if rows else function.cuts

@@ -42,13 +42,19 @@ def prior(form: Form) -> Prior:
     for definition, target in zip(form.definitions, targets, strict=True):
         columns[target, 0] = _flat(definition.mean.offset, definition.target.shape)
         used = _add_noise(columns, used, target, definition.noise, definition.target.shape)
-    columns = columns[:, :used]
-    if any(definition.mean.terms for definition in form.definitions):
-        columns = _propagated(columns, form, targets)
+    columns = _propagated(columns[:, :used], form)
     root = np.ascontiguousarray(columns[:, 2:])
     diagonal = root.shape == (size, size) and np.count_nonzero(root) == np.count_nonzero(root.diagonal())
     joint = Joint(columns[:, 0].copy(), root, 0.0, len(flat), root.diagonal() if diagonal else None)
     return Prior(joint, abs(columns[:, 1]))
+
+
+def response(form: Form, definition: Definition) -> Floats:
+    """How all unknowns move with each entry of a definition's mean: (unknowns, entries)."""
+    own = _targets(definition, form)
+    columns = np.zeros((form.size, len(own)))
+    columns[own, np.arange(len(own))] = 1
+    return _propagated(columns, form)
 
 
 def _flat(values: Array, shape: Shape) -> Array:
@@ -93,12 +99,13 @@ def _pivoted_root(cov: Floats) -> tuple[Floats, Floats]:
     return root, deviations * (10 * math.sqrt(tolerance) if rank < len(cov) else 0)
 
 
-def _propagated(columns: Floats, form: Form, targets: list[Integers]) -> Floats:
+def _propagated(columns: Floats, form: Form) -> Floats:
     """Solve x = gains @ x + columns, parents before children."""
+    if not (dependent := [definition for definition in form.definitions if definition.mean.terms]):
+        return columns
     gains = np.zeros((form.size, form.size))
-    for definition, target in zip(form.definitions, targets, strict=True):
-        if definition.mean.terms:
-            gains[target] = Design(definition.mean, form).block(slice(None)).matrix(form.size)
+    for definition in dependent:
+        gains[_targets(definition, form)] = Design(definition.mean, form).block(slice(None)).matrix(form.size)
     order = _parents_first(gains != 0)
     ordered = -gains[np.ix_(order, order)]
     columns[order] = blas.dtrsm(1.0, ordered, columns[order], lower=1, diag=1)  # LAPACK would wake threads at any size

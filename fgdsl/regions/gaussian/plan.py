@@ -12,6 +12,8 @@ import numpy as np
 from fgdsl.errors import InferenceError
 from fgdsl.regions.gaussian.belief import Belief, Improper, Sites
 from fgdsl.regions.gaussian.choice import choose
+from fgdsl.regions.gaussian.dense import DenseBelief
+from fgdsl.regions.gaussian.dense_score import Score, score
 from fgdsl.regions.gaussian.factors import Definition, Form, Observation, Port, Potential, Query, observe, port
 from fgdsl.regions.gaussian.linear import Linear
 from fgdsl.regions.gaussian.threads import blas_threads
@@ -138,6 +140,11 @@ class Solution:
     def cavity(self, port: Port) -> Moments:
         with self._plan.threads():
             return self._belief.cavity(port)
+
+    def score(self, definition: Definition) -> Score | None:
+        """The derivatives of the log normaliser by the definition's mean, where the back end has them."""
+        with self._plan.threads():
+            return score(self._belief, definition) if isinstance(self._belief, DenseBelief) else None
 
 
 def plan(
