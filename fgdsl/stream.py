@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from fgdsl.compiler.semantics.continuation import growth_of
@@ -14,7 +16,9 @@ from fgdsl.errors import DataError, ModelError, OptionError
 from fgdsl.files.text import PathLike
 from fgdsl.fitting.mixing import leaves
 from fgdsl.online import storage
+from fgdsl.online.residual import Unfit
 from fgdsl.online.sequel import as_rows
+from fgdsl.online.shortcut import Shortcuts
 from fgdsl.online.state import RECORDS, State
 from fgdsl.program import following, program_for
 from fgdsl.runtime.columns import Data
@@ -22,6 +26,7 @@ from fgdsl.runtime.options import Options
 from fgdsl.runtime.results import Posterior
 
 _OPTIONS = ("tol", "max_iterations", "damping", "ep", "rng", "progress")
+WHOLE_RUNS = 4  # the first batches, for so few of which no plan is worth keeping
 
 
 class Stream:
@@ -36,13 +41,44 @@ class Stream:
         Options().but(dict(options))
         self._names, self._request, self._options = names, request, dict(options)
         self._constants = {name: constants[name] for name in constants.names}
-        self._state: State | None = None
+        self._held: State | Shortcuts | None = None
         self.log_evidence, self.batches = 0.0, 0
 
     def update(self, batch: Any) -> Posterior:
         """The posterior given all batches so far. Along the appended axes it holds only the new elements."""
-        batch = Data.of(batch)
-        posterior = self._first(batch) if self._state is None else self._following(self._state, batch, True)
+        posterior = self._held.update(batch) if isinstance(self._held, Shortcuts) else None
+        if posterior is None:
+            posterior = self._by_whole_run(batch)
+        self.log_evidence, self.batches = self.log_evidence + posterior.log_evidence, self.batches + 1
+        return posterior
+
+    def _by_whole_run(self, batch: Any) -> Posterior:
+        posterior, state = self._run(self._state, Data.of(batch))
+        if isinstance(shortcuts := self._held, Shortcuts) and posterior.exact:
+            # A new plan takes even this batch, so that no digit depends on when a stream was resumed.
+            if shortcuts.learn(batch, posterior, state) and (quick := shortcuts.update(batch)) is not None:
+                return quick
+            if shortcuts.follow(state):
+                return posterior
+        self._hold(state, self.batches + 1 >= WHOLE_RUNS and posterior.exact)
+        return posterior
+
+    def _hold(self, state: State | None, with_shortcuts: bool) -> None:
+        self._held = state
+        if state is not None and with_shortcuts:
+            with suppress(Unfit):
+                self._held = Shortcuts(self._names, state, partial(self._following, constrains=True))
+
+    @property
+    def _state(self) -> State | None:
+        return self._held.state() if isinstance(self._held, Shortcuts) else self._held
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy makes plans of its own."""
+        return vars(self) | {"_held": self._state}
+
+    def _run(self, before: State | None, batch: Data) -> tuple[Posterior, State]:
+        posterior = self._first(batch) if before is None else self._following(before, batch, True)
         origin: Any = posterior.origin
         state = origin.states(posterior)[0]
         if posterior.parts:
@@ -52,17 +88,15 @@ class Stream:
                 f"this model needs a run for each value of {names}, which a stream cannot carry", hint=hint
             )
         for name in self._constants.keys() & state.along.keys():
-            is_observed_again = self._state is None and name in batch and name in self._names.definitions
+            is_observed_again = before is None and name in batch and name in self._names.definitions
             if is_observed_again or not state.growth.axes.isdisjoint(state.along[name]):
                 raise DataError(f"{name} comes batch by batch, so it cannot be a constant; pass it to update")
-        self._state = state
-        self.log_evidence, self.batches = self.log_evidence + posterior.log_evidence, self.batches + 1
-        return posterior
+        return posterior, state
 
     def predict(self, data: Any) -> Posterior:
         """As `Posterior.predict`; before the first batch, from the prior. The stream stays as it is."""
-        if self._state is not None:
-            return self._following(self._state, Data.of(data), False)
+        if (state := self._state) is not None:
+            return self._following(state, Data.of(data), False)
         if any(statement.kind == "constrain" for statement in self._names.statements):
             raise DataError("a stream of a model with constrain can predict only after its first batch")
         return self._first(Data.of(data))
@@ -93,8 +127,8 @@ class Stream:
         parts = storage.load(path, "stream", RECORDS)
         if parts["model"] != self._text():
             raise DataError(f"{path} was saved by a stream of another model")
-        self._constants, self._state = parts["constants"], parts["state"]
-        self.log_evidence, self.batches = parts["log_evidence"], parts["batches"]
+        self._constants, self.log_evidence, self.batches = parts["constants"], parts["log_evidence"], parts["batches"]
+        self._hold(parts["state"], self.batches >= WHOLE_RUNS)
         return self
 
     def _text(self) -> list[str]:
