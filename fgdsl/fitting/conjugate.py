@@ -94,7 +94,20 @@ class Dirichlet(Belief):
         return special.betaincinv(self.a, self.total - self.a, share) if self.shape[-1] > 1 else np.ones(self.shape)
 
 
-class Gamma(Belief):
+class Scale(Belief):
+    """A belief in positive numbers."""
+
+    def log_deviation(self) -> Floats:
+        """Of its log, by the expected curvature there."""
+        return sum(-(s.power**2) * m * self.expected(s) for s, m in self.messages.items() if s != LOG) ** -0.5
+
+    def widened(self, ratio: Floats) -> Scale:
+        """With so many times the variance in its log."""
+        messages = {statistic: message / ratio for statistic, message in self.messages.items()}
+        return type(self)(self.name, self.shape, messages | {LOG: (self.messages.get(LOG, 0) + 1) / ratio - 1})
+
+
+class Gamma(Scale):
     def __init__(self, name: str, shape: Shape, messages: Messages) -> None:
         super().__init__(name, shape, messages)
         self.a, self.rate = self._count(LOG), self._positive(-messages.get(MEAN, -np.ones(shape)))
@@ -110,7 +123,7 @@ class Gamma(Belief):
         return special.gammaincinv(self.a, uniforms) / self.rate
 
 
-class Positive(Belief):
+class Positive(Scale):
     """A Gamma variable that is also used as a variance or a deviation, by quadrature. Its log is log-concave."""
 
     _STEPS = 3 * np.sinh(np.linspace(-3.5, 3.5, 141))  # in deviations from the mode

@@ -27,7 +27,7 @@ Summary = tuple[Floats, Floats]  # weights, and weighted values
 FIRST_REACH, REACH = 3.0, 50.0  # how far from the mean a matched value may lie
 UNIT_NOISE = normal.variance(1.0)
 _NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(12)
-_WEIGHTS /= _WEIGHTS.sum()
+_HERMITE = np.polynomial.hermite_e.hermevander(_NODES, 4).T * _WEIGHTS / _WEIGHTS.sum()  # gives expected derivatives
 
 
 class Message:
@@ -120,16 +120,29 @@ def predictive(mean: Marginal, noise: Noise, axes: int) -> Normal:
     return Normal(mean.mean, normal.covariance(cov + normal.matrices(noise, cov.shape[-1])), axes)
 
 
-def matched(
-    mean: Marginal | None, shape: Shape, log_factor: Callable[..., Any], *parameters: Any
+def _at_nodes(
+    mean: Marginal | None, shape: Shape, log_factor: Callable[..., Any], parameters: Any
 ) -> tuple[Floats, Floats, Floats]:
-    """A smooth factor of a tie's mean: its expected log, and the value and precision of a Normal like it."""
     centre = plates.rows(mean.mean if mean else 0.0, shape)  # with no belief yet, a standard one
     deviation = np.sqrt(np.maximum(plates.rows(mean.var if mean else 1.0, shape), 1e-8))
     logs = log_factor(centre + deviation * _NODES[:, None], *parameters) + np.zeros((len(_NODES), 1))
     if not np.isfinite(logs).all():
         raise DataError("a factor of a product or a choice of real unknowns must be positive everywhere")
-    expected, slope, bend = np.stack([_WEIGHTS, _WEIGHTS * _NODES, _WEIGHTS * (_NODES**2 - 1)]) @ logs
+    return centre, deviation, logs
+
+
+def bends(mean: Marginal, shape: Shape, log_factor: Callable[..., Any], *parameters: Any) -> Floats:
+    """The expected third and fourth derivatives of a smooth factor's log."""
+    _, deviation, logs = _at_nodes(mean._replace(var=np.maximum(mean.var, 1e-4)), shape, log_factor, parameters)
+    return (_HERMITE[3:] @ logs / [deviation**3, deviation**4]).reshape(2, *shape)
+
+
+def matched(
+    mean: Marginal | None, shape: Shape, log_factor: Callable[..., Any], *parameters: Any
+) -> tuple[Floats, Floats, Floats]:
+    """A smooth factor of a tie's mean: its expected log, and the value and precision of a Normal like it."""
+    centre, deviation, logs = _at_nodes(mean, shape, log_factor, parameters)
+    expected, slope, bend = _HERMITE[:3] @ logs
     precision = np.maximum(-bend, np.maximum(slope**2 * (bend > 0), 1e-9)) / deviation**2
     precision = np.maximum(precision, np.abs(slope) / deviation / (REACH if mean else FIRST_REACH))
     value = centre + slope / deviation / precision

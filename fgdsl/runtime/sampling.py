@@ -24,11 +24,14 @@ def joint(posterior: Posterior, count: int, rng: np.random.Generator, last: int 
     A chain that runs step by step can give only so many `last` steps.
     """
     if not posterior.parts:
-        return {
+        drawn = {
             name: values
             for plan, run in posterior.regions
             for name, values in (run.sample(count, rng, last) if last else _of_region(plan, run, count, rng)).items()
         }
+        for response in filter(None, (getattr(run, "response", None) for _, run in posterior.regions)):
+            response.correlate(drawn, count, rng)
+        return drawn
     weights, parts = posterior.parts
     chosen, found = rng.choice(len(parts), count, p=weights), dict[str, Array]()
     for number in np.unique(chosen):

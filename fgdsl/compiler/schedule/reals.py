@@ -12,20 +12,48 @@ from fgdsl.compiler.schedule.printer import ATOM, Printer, quoted, tupled
 from fgdsl.compiler.semantics.expressions import Dim, Expr
 
 
+class Side(GaussianRegion):
+    """Beside a product, results are read from its `answer`, which restores what the cut took."""
+
+    answer, response, links = "", "", tuple[str, ...]()
+
+    def marginal(self, hint: str, projection: str, vector: bool) -> str:
+        code = super().marginal(hint, projection, vector)
+        return self.answer + code.removeprefix(self.belief) if self.answer else code
+
+    def close(self) -> None:
+        """The second of two regions holds the `links`, and closes straight after the first."""
+        super().close()
+        if self.links:
+            context, self.steps.heading = self.context, "The covariance that the cut took"
+            plans, runs, links = (", ".join(each) for each in (context.plans[-2:], context.runs[-2:], self.links))
+            self.steps.define(self.response, f"response.Response([{plans}], [{runs}], [{links}], sweep.beliefs)")
+            context.runs[-2:] = [f"{self.response}.sides[{number}]" for number in range(2)]
+
+
 class Reals:
     def __init__(self, context: Context, variables: list[str], factors: Sequence[Node]) -> None:
         self.context, self.steps = context, context.steps
         sides = (
             [name for name in variables if (name in context.unknowns.second) == second] for second in (False, True)
         )
-        self.regions = [GaussianRegion(context, side, factors) for side in sides if side]
+        self.regions = [Side(context, side, factors) for side in sides if side]
 
-    def regions_of(self, *exprs: Expr) -> list[GaussianRegion]:
+    def add_link(self, name: str, code: str) -> None:
+        """A product that bears on the fit."""
+        if self.context.method == "messages":
+            last = self.regions[-1]
+            last.response = last.response or self.steps.reserve("restored")
+            last.links += (self.steps.new(f"{name}_link", code),)
+            for number, region in enumerate(self.regions):
+                region.answer = f"{last.response}.sides[{number}]"
+
+    def regions_of(self, *exprs: Expr) -> list[Side]:
         return [
             region for region in self.regions if any(expr.variables.intersection(region.variables) for expr in exprs)
         ]
 
-    def region_of(self, *exprs: Expr) -> GaussianRegion:
+    def region_of(self, *exprs: Expr) -> Side:
         return self.regions_of(*exprs)[0]
 
     def tie(self, printer: Printer, name: str, mean: Expr, own: Sequence[Dim], full: bool) -> tuple[str, str]:
@@ -58,4 +86,8 @@ class Reals:
         if not own and is_affine(mean, self.context.unknowns) and len(self.regions_of(mean)) == 1:
             return self.region_of(mean).marginal(name, over_plate(printer, mean), vector=False)
         tie, belief = self.tie(printer, name, mean, own, full=bool(own))
+        if (response := self.regions[-1].response) and len(self.regions_of(mean)) == 2:
+            belief = f"{response}.joined({tie})"
+        elif answer := self.region_of(mean).answer:
+            belief = f"{answer}.marginal({tie}.query)"
         return f"{tie}.mean({belief})"

@@ -21,6 +21,7 @@ class TieSteps:
         self.log_weights, self.summary = (
             self.steps.reserve(f"{self.name}_{part}") for part in ("log_weights", "summary")
         )
+        self.factors, self.bends, self.spreads = "", "", list[str]()  # of a product, for its linear response
 
     def write(self, owner: Owner) -> None:
         node, fitting = self.node, self.context.fitting
@@ -31,6 +32,11 @@ class TieSteps:
         if node.body is not None or node.ports:
             weights = counts if node.body is None else f"{self.precision} * {counts}"
             self._remember(self.summary, f"{self.tie}.summary({self.value}, {self.noise}, {weights})")
+        if self.factors:
+            bends = f", bends={counts} * {self.bends}" if node.body else ""
+            spreads = f", spreads={{{', '.join(self.spreads)}}}" * bool(self.spreads)
+            given = f"{self.tie}, {self.summary}, {self.noise}, {self.factors}"
+            self.reals.add_link(self.name, f"response.Link({given}{bends}{spreads})")
         fitting.differenced |= inputs_in(node.mean, node.body)
         cut(self.context, node)
 
@@ -47,6 +53,9 @@ class TieSteps:
             self.value = printer.code(node.value)
             self.noise = steps.add(f"{self.name}_noise", replace(printer, traced=True).noise(node.noise, len(own)))
             steps.define(self.log_weights, f"{self.tie}.log_density({self.value}, {self.noise}, {belief})")
+            for name, u in ((name, self.context.u) for name in sorted(node.parameters) if not full):
+                bound = printer.binding({self.context.model.variables[name].expr: u})
+                self.spreads.append(f"{quoted(name)}: lambda {u}: {bound.noise(node.noise, len(own))}")
             faint = f", 1 / max(np.size({self.value}), 1)" if node.ports and not node.defines else ""
             first = f"{self.tie}.summary({self.value}, {self.noise}{faint})"
         else:
@@ -57,6 +66,7 @@ class TieSteps:
             steps.define(
                 (self.log_weights, self.value, self.precision), f"ties.matched({self.tie}.mean({belief}), {factor})"
             )
+            self.bends = f"ties.bends({self.tie}.mean({belief}), {factor})"
             first = f"ties.first_summary({self.tie}, {factor})"
         recalled = node.body is not None or node.ports
         steps.define(self.summary, f"sweep.recall({quoted(self.summary)}) or {first}" if recalled else first)
@@ -71,9 +81,12 @@ class TieSteps:
         if len(regions) == 2:
             beliefs = self.reals.sides(self.name, tie)
             others = (
-                f"sweep.recall({quoted(beliefs[1])}) or {tie}.guess(sweep.guess)",
-                f"products.moments({beliefs[0]})",
+                self.steps.new(
+                    f"{self.name}_before", f"sweep.recall({quoted(beliefs[1])}) or {tie}.guess(sweep.guess)"
+                ),
+                self.steps.new(f"{self.name}_moments", f"products.moments({beliefs[0]})"),
             )
+            self.factors = tupled([others[1], others[0]])
             codes = [f"{tie}.message_to({side}, {given}, {other})" for side, other in enumerate(others)]
             self._remember(beliefs[1], f"products.moments({beliefs[1]})")
         for region, code, own in zip(regions, codes, beliefs, strict=True):
