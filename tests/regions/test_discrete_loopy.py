@@ -10,10 +10,10 @@ from scipy.special import logsumexp, softmax
 
 from fgdsl.errors import InferenceError
 from fgdsl.regions import discrete
-from fgdsl.regions.discrete import loopy
+from fgdsl.regions.discrete.loopy import solver as loopy
 from fgdsl.regions.discrete.form import Block, Checks, Form, Impossible, Run
-from fgdsl.regions.discrete.loopy_logs import Logs
-from fgdsl.regions.discrete.loopy_odds import Odds
+from fgdsl.regions.discrete.loopy.logs import Logs
+from fgdsl.regions.discrete.loopy.odds import Odds
 from fgdsl.regions.discrete.lowering import lower
 
 NO = -np.inf

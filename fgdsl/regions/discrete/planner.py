@@ -25,6 +25,7 @@ from fgdsl.regions.discrete.lowering import Lowered
 
 EXACT = ("independent", "enumeration", "chain", "junction")  # in order of cost, where they apply
 LOOPY = ("stars", "loopy")
+MODULES = {"chain": "chain.solver", "junction": "junction.solver", "stars": "loopy.stars", "loopy": "loopy.solver"}
 TANGLE_SIDE, TANGLE_BITS = 32, 20_000  # rows and bits in a row; bits in all
 
 
@@ -121,7 +122,7 @@ def _tangled(form: Form) -> bool:
 
 @cache
 def _backend(name: str) -> ModuleType:
-    return import_module(f"{__package__}.{name}")
+    return import_module(f"{__package__}.{MODULES.get(name, name)}")
 
 
 def _foreseen(lowered: Lowered) -> Lowered:

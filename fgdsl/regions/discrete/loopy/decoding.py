@@ -9,9 +9,9 @@ import numpy as np
 from fgdsl.arrays import Array, Floats, Integers
 from fgdsl.errors import InferenceError
 from fgdsl.regions.discrete.form import Impossible
-from fgdsl.regions.discrete.loopy_graph import Graph, Wiring
-from fgdsl.regions.discrete.loopy_logs import Logs
-from fgdsl.regions.discrete.loopy_weights import Weights
+from fgdsl.regions.discrete.loopy.graph import Graph, Wiring
+from fgdsl.regions.discrete.loopy.logs import Logs
+from fgdsl.regions.discrete.loopy.weights import Weights
 from fgdsl.regions.discrete.semiring import borrowing
 
 TIE = 1e-9  # between log max-marginals

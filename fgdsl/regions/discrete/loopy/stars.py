@@ -19,10 +19,10 @@ import numpy as np
 
 from fgdsl.arrays import Array, Floats, Integers
 from fgdsl.kernels import split
-from fgdsl.regions.discrete import stars_kernels as kernels
-from fgdsl.regions.discrete.counting import workspace
+from fgdsl.regions.discrete.loopy import stars_kernels as kernels
+from fgdsl.regions.discrete.loopy.counting import workspace
 from fgdsl.regions.discrete.form import LOOPY_MAXIMUM, Block, Exact, Form, Options, Solution, Unsuitable
-from fgdsl.regions.discrete.stars_kernels import Messages, Scratch, Stars
+from fgdsl.regions.discrete.loopy.stars_kernels import Messages, Scratch, Stars
 
 MOST_ONES = 32  # that a count may allow
 DAMPING_IN_SEQUENCE = 0.2
@@ -60,7 +60,7 @@ class Solver:
         solution = _Solution(self, options)
         if solution.log_weight > -np.inf:
             return solution
-        from fgdsl.regions.discrete import loopy  # which can search; only now are its kernels needed
+        from fgdsl.regions.discrete.loopy import solver as loopy  # which can search; only now are its kernels needed
 
         return loopy.Solver(self.form).solve(options, sites)
 

@@ -12,7 +12,7 @@ import numpy as np
 from fgdsl.arrays import Array, Floats, Integers
 from fgdsl.kernels import inlined
 from fgdsl.regions.discrete.form import Block
-from fgdsl.regions.discrete.loopy_graph import Graph, Members, Wiring
+from fgdsl.regions.discrete.loopy.graph import Graph, Members, Wiring
 from fgdsl.regions.discrete.semiring import borrowing
 
 

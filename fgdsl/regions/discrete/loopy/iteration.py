@@ -8,8 +8,8 @@ import numpy as np
 
 from fgdsl.arrays import Array, Floats, Integers, Mask
 from fgdsl.regions.discrete.form import Options
-from fgdsl.regions.discrete.loopy_logs import Logs
-from fgdsl.regions.discrete.loopy_odds import Odds
+from fgdsl.regions.discrete.loopy.logs import Logs
+from fgdsl.regions.discrete.loopy.odds import Odds
 from fgdsl.regions.discrete.semiring import borrowing
 
 Messages = Logs | Odds

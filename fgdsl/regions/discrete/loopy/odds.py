@@ -12,9 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 from fgdsl.arrays import Array, Floats, Integers, Mask
-from fgdsl.regions.discrete.loopy_graph import Graph
-from fgdsl.regions.discrete.loopy_logs import WARM_FLOOR, Logs
-from fgdsl.regions.discrete.loopy_weights import Weights
+from fgdsl.regions.discrete.loopy.graph import Graph
+from fgdsl.regions.discrete.loopy.logs import WARM_FLOOR, Logs
+from fgdsl.regions.discrete.loopy.weights import Weights
 from fgdsl.regions.discrete.semiring import borrowing, nested
 
 WIDEST_CHECK = 256  # a check's unscaled sums reach 2^degree

@@ -13,7 +13,7 @@ import numpy as np
 
 from fgdsl.arrays import Floats, Integers
 from fgdsl.kernels import inlined
-from fgdsl.regions.discrete.cliques import Factors, Tree
+from fgdsl.regions.discrete.junction.cliques import Factors, Tree
 from fgdsl.regions.discrete.semiring import FINE, LOG, MAX, NEGLIGIBLE, SCALED, UNDERFLOW, borrowing, fused, nested
 
 TINY = 1e-280  # while the product of the inputs' smallest positive weights is above this, nothing underflows

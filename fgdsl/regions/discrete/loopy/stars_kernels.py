@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fgdsl.arrays import Array, Floats, Integers, Mask
-from fgdsl.regions.discrete.counting import count_messages
+from fgdsl.regions.discrete.loopy.counting import count_messages
 from fgdsl.regions.discrete.semiring import borrowing, nested
 
 

@@ -16,8 +16,8 @@ from numpy.random import Generator
 
 from fgdsl.arrays import Array, Floats, Integers
 from fgdsl.kernels import both, split
-from fgdsl.regions.discrete import chain_kernels as kernels
-from fgdsl.regions.discrete.chain_kernels import Chain
+from fgdsl.regions.discrete.chain import kernels
+from fgdsl.regions.discrete.chain.kernels import Chain
 from fgdsl.regions.discrete.form import Block, Exact, Form, Impossible, Options, Scope, Unsuitable, clamp_weights
 from fgdsl.regions.discrete.semiring import FINE, LOG, MAX, SCALED
 

@@ -17,12 +17,12 @@ from fgdsl.arrays import MEMORY_LIMIT, Floats, Integers
 from fgdsl.errors import InferenceError
 from fgdsl.kernels import CORES, split
 from fgdsl.regions.discrete.form import LOOPY_MAXIMUM, LOOPY_SUM, Block, Form, Impossible, Options, draw_states, tally
-from fgdsl.regions.discrete.loopy_decoding import decode
-from fgdsl.regions.discrete.loopy_graph import Graph
-from fgdsl.regions.discrete.loopy_iteration import Messages, iterate
-from fgdsl.regions.discrete.loopy_logs import Logs
-from fgdsl.regions.discrete.loopy_odds import Odds, layers_of
-from fgdsl.regions.discrete.loopy_weights import Weights, for_kernels
+from fgdsl.regions.discrete.loopy.decoding import decode
+from fgdsl.regions.discrete.loopy.graph import Graph
+from fgdsl.regions.discrete.loopy.iteration import Messages, iterate
+from fgdsl.regions.discrete.loopy.logs import Logs
+from fgdsl.regions.discrete.loopy.odds import Odds, layers_of
+from fgdsl.regions.discrete.loopy.weights import Weights, for_kernels
 
 CHUNK_NUMBERS = 400_000
 THREAD_NUMBERS = 50_000  # less work is not worth a second thread

@@ -13,10 +13,10 @@ import numpy as np
 
 from fgdsl.arrays import Array, Floats, Integers
 from fgdsl.kernels import inlined
-from fgdsl.regions.discrete.counting import count_messages, workspace
+from fgdsl.regions.discrete.loopy.counting import count_messages, workspace
 from fgdsl.regions.discrete.form import Impossible
-from fgdsl.regions.discrete.loopy_graph import Wiring
-from fgdsl.regions.discrete.loopy_weights import Weights
+from fgdsl.regions.discrete.loopy.graph import Wiring
+from fgdsl.regions.discrete.loopy.weights import Weights
 from fgdsl.regions.discrete.semiring import LOG, MAX, SCALED, borrowing, fused, nested, plus_logs
 
 SAFE_SPREAD = 690.0  # of log weights whose products cannot underflow

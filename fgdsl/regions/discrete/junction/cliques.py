@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fgdsl.arrays import Array, Floats, Integers, Mask
-from fgdsl.regions.discrete.elimination import OVERHEAD, best_order
+from fgdsl.regions.discrete.junction.elimination import OVERHEAD, best_order
 from fgdsl.regions.discrete.form import NEVER, Form, Scope, Unsuitable
 from fgdsl.regions.discrete.semiring import borrowing, nested
 

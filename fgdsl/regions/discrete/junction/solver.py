@@ -11,12 +11,12 @@ from numpy.random import Generator
 
 from fgdsl.arrays import MEMORY_LIMIT, Floats, Integers
 from fgdsl.kernels import CORES, split
-from fgdsl.regions.discrete import cliques
-from fgdsl.regions.discrete import junction_kernels as kernels
-from fgdsl.regions.discrete.cliques import Cliques
+from fgdsl.regions.discrete.junction import cliques
+from fgdsl.regions.discrete.junction import kernels
+from fgdsl.regions.discrete.junction.cliques import Cliques
 from fgdsl.regions.discrete.form import Block, Exact, Form, Impossible, Options, Scope, Unsuitable
-from fgdsl.regions.discrete.junction_kernels import ANSWERS, ENTRIES, ROWS, WEIGHTS, Answers, Choices, Numbers, Work
-from fgdsl.regions.discrete.parity_tables import without_checks
+from fgdsl.regions.discrete.junction.kernels import ANSWERS, ENTRIES, ROWS, WEIGHTS, Answers, Choices, Numbers, Work
+from fgdsl.regions.discrete.junction.parity_tables import without_checks
 from fgdsl.regions.discrete.semiring import FINE, LOG, MAX, SCALED, UNDERFLOW
 
 AFFORDABLE_WORK = 2e8  # clique entries over all copies: a few seconds
