@@ -13,7 +13,7 @@ from itertools import pairwise
 from typing import Any, TypeVar
 
 import numba
-from numba.core import event
+from numba.core import codegen, compiler, event
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -41,20 +41,56 @@ event.register("numba:compile", _Notice())
 
 def kernel(function: Callable[..., Any], *, inline: bool = False) -> Any:
     """Compile on first use. Sums may be reordered and fused, which lets loops vectorise; NaN and infinity are kept."""
-    options: dict[str, Any] = {
-        "nogil": True,
-        "error_model": "numpy",
-        "fastmath": {"reassoc", "contract", "nsz"},
-        "inline": "always" if inline else "never",
-        "no_cfunc_wrapper": True,
-    }
+    return _compiled(function, cache=True, inline="always" if inline else "never")
+
+
+def inlined(function: Callable[..., Any]) -> Any:
+    """A small kernel that is compiled into its callers."""
+    return kernel(function, inline=True)
+
+
+def borrowing(function: Callable[..., Any]) -> Any:
+    """A kernel that allocates nothing. It counts no references, which would cost more than a small table does."""
+    return _compiled(function, cache=True, _nrt=False)
+
+
+def nested(function: Callable[..., Any], *, merged: bool = False) -> Any:
+    """A borrowing kernel that only kernels may call. It is optimised and cached only as a part of them."""
+    return _compiled(function, _nrt=False, no_cpython_wrapper=True, forceinline=merged, pipeline_class=_PartCompiler)
+
+
+def fused(function: Callable[..., Any]) -> Any:
+    """A nested kernel whose machine code is merged into its callers'."""
+    return nested(function, merged=True)
+
+
+def _compiled(function: Callable[..., Any], cache: bool = False, **options: Any) -> Any:
+    options.update(nogil=True, error_model="numpy", fastmath={"reassoc", "contract", "nsz"}, no_cfunc_wrapper=True)
     try:
-        compiled: Any = numba.njit(function, cache=True, **options)
+        compiled: Any = numba.njit(function, cache=cache, **options)
     except RuntimeError:  # neither the package's folder nor the user's cache folder is writable
         compiled = numba.njit(function, **options)
     if compiled is not function:  # as it is under NUMBA_DISABLE_JIT
         compiled.compile = _collector_paused()(compiled.compile)
     return compiled
+
+
+class _Part(codegen.JITCodeLibrary):
+    """Code for callers to link. Numba would optimise and assemble it by itself, and again at each level of callers."""
+
+    def _optimize_final_module(self) -> None:
+        if hasattr(self, "_shared_module"):  # what callers link; a Numba without it merely takes longer
+            for function in self._final_module.functions:
+                if not function.is_declaration and function.linkage.name == "external":
+                    function.linkage = "linkonce_odr"  # so the optimiser drops it here, where nothing calls it
+            self._shared_module = self._final_module.clone()
+        super()._optimize_final_module()
+
+
+class _PartCompiler(compiler.Compiler):
+    def compile_extra(self, function: Callable[..., Any]) -> Any:
+        self.state.library = _Part(self.state.targetctx.codegen(), function.__qualname__)
+        return super().compile_extra(function)
 
 
 @contextmanager
@@ -67,11 +103,6 @@ def _collector_paused() -> Iterator[None]:
     finally:
         if enabled:
             gc.enable()
-
-
-def inlined(function: Callable[..., Any]) -> Any:
-    """A small kernel that is compiled into its callers."""
-    return kernel(function, inline=True)
 
 
 @cache

@@ -10,17 +10,21 @@ from scipy.special import logsumexp, softmax
 
 from fgdsl.errors import InferenceError
 from fgdsl.regions import discrete
-from fgdsl.regions.discrete.loopy import solver as loopy
 from fgdsl.regions.discrete.form import Block, Checks, Form, Impossible, Run
+from fgdsl.regions.discrete.loopy import solver as loopy
 from fgdsl.regions.discrete.loopy.logs import Logs
 from fgdsl.regions.discrete.loopy.odds import Odds
-from fgdsl.regions.discrete.lowering import lower
+from fgdsl.regions.discrete.lowering import Lowered
 
 NO = -np.inf
 
 
 def options(tol=1e-11, max_iterations=1000, damping=None):
     return SimpleNamespace(tol=tol, max_iterations=max_iterations, damping=damping)
+
+
+def lower(*items, task="sum"):
+    return Lowered(items, task, counting=True).form
 
 
 def solve(form, sites=(), logs=False, **settings):

@@ -230,7 +230,8 @@ class DiscreteRegion:
         ]
         keywords += ["factorize=True"] * any(name in request.factorize for name in self.variables)
         plan = steps.reserve("states_plan")
-        steps.define(plan, f"discrete.plan({', '.join(self.parts + keywords)})", after=("lengths",))
+        arguments = ", ".join(self.parts + keywords) + context.memory(plan)
+        steps.define(plan, f"discrete.plan({arguments})", after=("lengths",))
         given = ", ".join(f"{site}: {message}" for site, message in self.sites.items())
         steps.define(self.belief, f"{plan}.solve(options{f', {{{given}}}' * bool(given)})")
         arrays = ", ".join(context.arrays[name] for name in self.variables)

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cached_property
-from itertools import accumulate
 from math import prod
 from typing import Any
 
@@ -44,7 +42,8 @@ class Belief:
             return self._pinned(elements).copy()
         number = self._lowered.place[elements.variable]
         first, length, _ = self._layout.runs[number]
-        return _picked(elements, self._layout.variables[number].unfold(self._best[:, first : first + length]))
+        states = self._solution.best()[:, first : first + length]
+        return _picked(elements, self._layout.variables[number].unfold(states))
 
     def sample(self, count: int, rng: Generator) -> dict[str, Integers]:
         """Each declared variable's state numbers (count, *shape), drawn given all the factors, also when filtering.
@@ -88,18 +87,6 @@ class Belief:
                 diagonal(counts, piece.merged)[...] += self._solution.counts(block)
         return counts.reshape(table.log_weights.shape)
 
-    @cached_property
-    def _marginals(self) -> Floats:
-        return self._solution.marginals()
-
-    @cached_property
-    def _best(self) -> Integers:
-        return self._solution.best()
-
-    @cached_property
-    def _offsets(self) -> list[int]:
-        return [0, *accumulate(run.length * run.states for run in self._layout.runs)]
-
     def _ones(self, count: Count) -> Floats:
         """(*plate, counts): probabilities."""
         number, block = self._lowered.slots[count]
@@ -115,8 +102,8 @@ class Belief:
         return _picked(elements, np.broadcast_to(self._lowered.pinned[elements.variable], elements.variable.shape))
 
     def _per_state(self, elements: Elements) -> Floats:
-        number, offsets = self._lowered.place[elements.variable], self._offsets
-        values = self._marginals[:, offsets[number] : offsets[number + 1]]
+        number, offsets = self._lowered.place[elements.variable], self._layout.offsets
+        values = self._solution.marginals()[:, offsets[number] : offsets[number + 1]]
         return _picked(elements, self._layout.variables[number].unfold(values, (self._layout.runs[number].states,)))
 
     def _per_row(self, factor: Factor, read: Callable[[int], Floats], zero: float) -> Floats:

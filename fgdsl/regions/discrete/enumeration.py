@@ -90,6 +90,10 @@ class _Solution(Exact):
         return self._marginals
 
     def best(self) -> Integers:
+        return self._best
+
+    @cached_property
+    def _best(self) -> Integers:
         return self._configurations(self.log_weights.reshape(-1, self.form.batch).argmax(axis=0))
 
     def sample(self, count: int, rng: Generator) -> Integers:

@@ -38,14 +38,29 @@ class Variable:
 class Elements:
     """Some elements of one variable, arranged as numpy's indexing would arrange them."""
 
-    __slots__ = ("picked", "shape", "variable")
+    __slots__ = ("_picked", "shape", "span", "variable")
 
-    def __init__(self, variable: Variable, picked: tuple[Integers, ...] | None = None) -> None:
-        self.variable = variable
-        self.picked = picked  # None for the whole variable
-        self.shape: Shape = variable.shape if picked is None else picked[0].shape
-        if picked is not None and len(picked) > 1:
+    def __init__(
+        self, variable: Variable, picked: tuple[Integers, ...] | None = None, span: range | int | None = None
+    ) -> None:
+        """A `span` of a vector stands for positions that are listed only if they are needed."""
+        self.variable, self._picked, self.span = variable, picked, span
+        self.shape: Shape
+        if picked is not None:
             self.shape = _broadcast([m.shape for m in picked])
+        else:
+            self.shape = variable.shape if span is None else () if isinstance(span, int) else (len(span),)
+
+    @property
+    def picked(self) -> tuple[Integers, ...] | None:
+        """None for the whole variable."""
+        span = self.span
+        if span is None:
+            return self._picked
+        positions = self.variable.maps[0]
+        if isinstance(span, int):
+            return (positions[span, ...],)
+        return (positions[span.start :: span.step][: len(span)],)
 
     @property
     def states(self) -> Array:
@@ -54,11 +69,13 @@ class Elements:
     @property
     def maps(self) -> tuple[Integers, ...]:
         """The position along each axis of the variable, with length 1 along the axes where it does not vary."""
-        return self.variable.maps if self.picked is None else self.picked
+        return self.picked or self.variable.maps
 
     def __getitem__(self, key: Any) -> Elements:
-        if len(self.shape) == len(self.maps) == 1 and type(key) in (int, slice):
-            return Elements(self.variable, (self.maps[0][key, ...],))
+        if len(self.shape) == 1 and self._picked is None and type(key) in (int, slice):
+            return Elements(
+                self.variable, None, (self.span if isinstance(self.span, range) else range(*self.shape))[key]
+            )
         subscripts = _subscripts(key, len(self.shape))
         return Elements(self.variable, tuple(_pick(m, self.shape, subscripts) for m in self.maps))
 
@@ -162,12 +179,12 @@ def table(
     time: ArrayLike | None = None,
     rows: ArrayLike | None = None,
 ) -> Table:
-    weights, choice = np.asarray(log_weights, np.float64), _integers(which)
+    weights, choice = np.asarray(log_weights, np.float64), None if which is None else np.asarray(which, np.intp)
     own_plate = weights.shape[len(ports) :] if choice is None else choice.shape
     scope = _scope(ports, own_plate, label, time, rows)
     if weights.shape[: len(ports)] != scope[1]:
         weights = np.broadcast_to(weights, scope[1] + weights.shape[len(ports) :])
-    if choice is not None and choice.size and choice.view(np.uintp).max() >= weights.shape[-1]:
+    if choice is not None and choice.size and np.maximum.reduce(choice.view(np.uintp), None) >= weights.shape[-1]:
         raise IndexError(f"`which` must choose among {weights.shape[-1]} tables")
     return Table(*scope, log_weights=weights, which=choice)
 
@@ -248,18 +265,15 @@ def equal(values: Array, states: Array) -> Floats:
     return np.where(values[..., None] == states, 0.0, -np.inf)
 
 
-def _integers(values: ArrayLike | None) -> Integers | None:
-    return None if values is None else np.asarray(values, np.intp)
-
-
 def _broadcast(shapes: list[Shape]) -> Shape:
-    longest = max(shapes, key=len)
-    if shapes.count(longest) + shapes.count(()) >= len(shapes) and longest:
-        return longest
-    distinct = set(shapes) - {(), (1,) * len(longest)}
-    if len(distinct) > 1 or (distinct and len(*distinct) < len(longest)):
-        return np.broadcast_shapes(*shapes)
-    return distinct.pop() if distinct else longest
+    """As numpy's, which is slow for the usual case that all are alike or trivial."""
+    found: Shape = ()
+    for shape in shapes:
+        if not found or (found == (1,) and shape):
+            found = shape
+        elif shape and shape != found:
+            return np.broadcast_shapes(*shapes)
+    return found
 
 
 def _scope(
@@ -277,8 +291,11 @@ def _scope(
             single.append(port)
             sizes.append(len(port.variable.states))
         shapes.append(port.shape)
-    times, mask = _integers(time), None if rows is None else np.asarray(rows, np.bool_)
-    shapes += [array.shape for array in (times, mask) if array is not None]
+    times = mask = None
+    if time is not None:
+        shapes.append((times := np.asarray(time, np.intp)).shape)
+    if rows is not None:
+        shapes.append((mask := np.asarray(rows, np.bool_)).shape)
     return tuple(single), tuple(sizes), _broadcast(shapes), label, times, mask
 
 

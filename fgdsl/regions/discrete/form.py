@@ -13,7 +13,8 @@ from typing import Literal, NamedTuple, Protocol
 import numpy as np
 from numpy.random import Generator
 
-from fgdsl.arrays import Floats, Integers
+from fgdsl.arrays import Array, Floats, Integers
+from fgdsl.regions.discrete.memory import Memory
 
 Task = Literal["sum", "max", "filter"]
 Scope = tuple[Integers, ...]  # for each of one or more ports, its node in each row; a row's nodes are distinct
@@ -67,6 +68,7 @@ class Times(NamedTuple):
     checks: Integers
 
 
+SHARED = np.zeros((1, 1), np.intp)  # the `which` of a block with one table
 NEVER = np.iinfo(np.intp).max
 LOOPY_SUM = "loopy belief propagation: the marginals are approximate, and the evidence is Bethe's estimate"
 LOOPY_MAXIMUM = "loopy max-product: the configuration may not be the best one, and its max-marginals are estimates"
@@ -84,6 +86,7 @@ class Form:
     queries: list[Scope]  # joint beliefs that will be asked for; they weigh nothing
     times: Times | None = None  # when filtering
     counts: list[Counts] = field(default_factory=list)  # only for the loopy back ends
+    memory: Memory = field(default_factory=Memory)
 
     @property
     def node_count(self) -> int:
@@ -92,12 +95,13 @@ class Form:
     @cached_property
     def sizes(self) -> Integers:
         """Each node's number of states."""
-        return np.repeat(np.array([run.states for run in self.runs], np.intp), [run.length for run in self.runs])
+        states, lengths = [run.states for run in self.runs], [run.length for run in self.runs]
+        return self.memory.structural(("sizes", self.node_count), np.repeat, np.array(states, np.intp), lengths)
 
     @cached_property
     def offsets(self) -> Integers:
         """Node n's states are `offsets[n]:offsets[n + 1]` of an array over all states of all nodes."""
-        return np.concatenate([[0], np.cumsum(self.sizes)])
+        return self.memory.structural(("offsets", self.node_count), starts_of, self.sizes)
 
 
 class Options(Protocol):
@@ -118,7 +122,7 @@ class Impossible(Exception):
 
 
 class Solution(Protocol):
-    """A back end's answer. Its methods may compute on first use."""
+    """A back end's answer. Its methods may compute on first use. `marginals` and `best` are called often."""
 
     log_weight: float  # over all copies: of all configurations, or for "max" of the best one
     converged: bool
@@ -185,6 +189,24 @@ class Exact:
 
     def ones(self, count: int) -> Floats:
         raise NotImplementedError
+
+
+def starts_of(lengths: Sequence[int] | Integers) -> Integers:
+    """Where each of these stretches starts when they are laid end to end, and where the last one ends."""
+    starts = np.zeros(len(lengths) + 1, np.intp)
+    np.cumsum(lengths, out=starts[1:], dtype=np.intp)
+    return starts
+
+
+def flattened(scopes: Sequence[Scope]) -> tuple[Integers, Integers]:
+    """The rows of all scopes: where each starts, and their nodes end to end."""
+    arities = np.repeat(np.array([len(scope) for scope in scopes], np.intp), [len(scope[0]) for scope in scopes])
+    return starts_of(arities), np.concatenate([SHARED[0, :0], *(np.stack(scope, 1).ravel() for scope in scopes)])
+
+
+def for_kernels(array: Array) -> Array:
+    """In the one layout that kernels are compiled for."""
+    return array if array.flags.carray else np.array(array, order="C")
 
 
 def clamp_weights(states: int) -> Floats:

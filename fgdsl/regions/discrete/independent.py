@@ -15,6 +15,7 @@ from fgdsl.regions.discrete.form import (
     Form,
     Impossible,
     Options,
+    Scope,
     Unsuitable,
     clamp_weights,
     draw_states,
@@ -25,7 +26,7 @@ from fgdsl.regions.discrete.form import (
 class Solver:
     def __init__(self, form: Form) -> None:
         self.form, size = form, next(run.states for run in form.runs if run.length)
-        if form.sites and np.bincount(np.concatenate([scope[0] for scope in form.sites])).max() > 1:
+        if form.sites and form.memory.structural("sites meet", _meet, form.sites):
             raise Unsuitable
         self.summary = f"{form.batch * form.node_count} independent elements"
         self.known = np.zeros((size, form.batch, form.node_count))
@@ -61,8 +62,12 @@ class _Solution(Exact):
     def marginals(self) -> Floats:
         return self._marginals
 
-    def best(self) -> Integers:
+    @cached_property
+    def _best(self) -> Integers:
         return self.beliefs.argmax(axis=0)
+
+    def best(self) -> Integers:
+        return self._best
 
     def sample(self, count: int, rng: Generator) -> Integers:
         return draw_states(self.beliefs, count, rng)
@@ -76,6 +81,10 @@ class _Solution(Exact):
     def counts(self, table: int) -> Floats:
         block = self.form.tables[table]
         return tally(block, self.beliefs.take(block.nodes[0], axis=-1))
+
+
+def _meet(sites: list[Scope]) -> bool:
+    return bool(np.bincount(np.concatenate([scope[0] for scope in sites])).max() > 1)
 
 
 def _add(log_weights: Floats, block: Block) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import reduce
+from itertools import accumulate
 from math import prod
 from typing import NamedTuple
 
@@ -32,9 +33,9 @@ class Split(NamedTuple):
 
     def fold(self, array: Array) -> Array:
         """From an array that broadcasts to `shape`, to (copies or 1, rows or 1)."""
-        array = with_rank(array, len(self.shape))
         if len(self.shape) <= 1:
             return array.reshape((array.size, 1) if self.batch else (1, array.size))
+        array = with_rank(array, len(self.shape))
         wanted: list[Shape] = []
         for axes in (self.batch, self.others):
             constant = all(array.shape[axis] == 1 for axis in axes)
@@ -49,7 +50,7 @@ class Split(NamedTuple):
 
     def unfold(self, array: Array, states: Shape = ()) -> Array:
         """From an array that holds (copies, rows, *states) in that order, to (*shape, *states)."""
-        if self.batch == tuple(range(len(self.batch))):
+        if not self.batch or self.batch == tuple(range(len(self.batch))):
             return array.reshape(self.shape + states)
         order = self.batch + self.others
         grouped = array.reshape(tuple(self.shape[axis] for axis in order) + states)
@@ -77,6 +78,7 @@ class Layout:
         for variable, split in zip(variables, self.variables, strict=True):
             self.runs.append(Run(first, prod(split.row_shape), len(variable.states)))
             first += self.runs[-1].length
+        self.offsets = [0, *accumulate(run.length * run.states for run in self.runs)]  # of each run, over all states
         self._wholes: dict[int, Integers] = {}
         place = {variable: number for number, variable in enumerate(variables)}
         self.pieces = [

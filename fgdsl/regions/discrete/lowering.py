@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Sequence
-from functools import lru_cache
+from collections.abc import Iterable, Sequence
 from math import prod
 from string import ascii_letters
 from typing import Any
 
 import numpy as np
 
-from fgdsl.arrays import Array, Floats, Integers
+from fgdsl.arrays import Floats, Integers, Shape
 from fgdsl.regions.discrete.factors import (
     Across,
     Clamp,
@@ -24,49 +23,59 @@ from fgdsl.regions.discrete.factors import (
     Total,
     Variable,
 )
-from fgdsl.regions.discrete.form import NEVER, Block, Checks, Counts, Form, Task, Times, clamp_weights
+from fgdsl.regions.discrete.form import (
+    NEVER,
+    SHARED,
+    Block,
+    Checks,
+    Counts,
+    Form,
+    Task,
+    Times,
+    clamp_weights,
+    starts_of,
+)
 from fgdsl.regions.discrete.layout import Layout, Piece, Split
+from fgdsl.regions.discrete.memory import REMEMBERED_ELEMENTS, Contents, recall
 from fgdsl.regions.discrete.totals import Sum
 
-REMEMBERED_PLANS = 16
-REMEMBERED_ELEMENTS = 20_000  # in one copy of a variable, or in a map; a larger structure would hold too much memory
-SHARED = np.zeros((1, 1), np.intp)
 NO_CHECKS = Checks(np.zeros(1, np.intp), np.zeros(0, np.intp), np.zeros((1, 0), np.intp))
 
 
 class Lowered:
     """A form, and the way back from it to what was declared."""
 
-    def __init__(self, items: Sequence[Elements | Factor], task: Task = "sum", counting: bool = True) -> None:
+    def __init__(
+        self, items: Sequence[Elements | Factor], task: Task, counting: bool, fit: dict[str, Any] | None = None
+    ) -> None:
         """With `counting`, sums of bits become counting factors where they can. All others become partial sums."""
         self.definitions: dict[Variable, tuple[Factor, ...]] = {}  # in place of the variables' own
         self.counted: dict[Count, Sum] = {}
+        self.pinned: dict[Variable, Integers] = {}
         self.place, self.declared = _collect(items, self.definitions)
-        declared = self.declared
-        if totals := [factor for factor in declared if type(factor) is Total]:
-            self.place, declared = _collect(self._without_totals(items, totals, counting), self.definitions)
-        self.pinned = _pinned_parities(declared) if task != "filter" else {}
-        if self.pinned:
+        declared, kinds = self.declared, set(map(type, self.declared))
+        if Total in kinds:
+            self.place, declared = _collect(self._without_totals(items, counting), self.definitions)
+        if Parity in kinds and task != "filter":
+            self.pinned = _pinned_parities(declared)
             self.place = {v: number for number, v in enumerate(v for v in self.place if v not in self.pinned)}
             declared = [
                 self._without_pins(f) for f in declared if not f.ports or f.ports[0].variable not in self.pinned
             ]
-        self.sites = [factor for factor in declared if type(factor) is Site]
+        self.sites: list[Site] = []
         self.clamps: list[Clamp] = []
         self.factors: list[Factor] = []
         for factor in declared:
             if type(factor) is not Clamp:
                 self.factors.append(factor)
+                if type(factor) is Site:
+                    self.sites.append(factor)
             elif task == "filter":
                 self.factors.append(_as_table(factor))
             else:
                 self.clamps.append(factor)
-        signature = _signature(self.place, self.factors, task)
-        self.memory: dict[Hashable, Any] = {} if signature is None else _memory(signature)  # what structure decides
-        self.layout: Layout = self.memory.get("layout") or Layout(list(self.place), self.factors, task == "filter")
-        if any(run.length > REMEMBERED_ELEMENTS for run in self.layout.runs):
-            self.memory = {}
-        self.memory["layout"] = self.layout
+        self.memory = recall(_signature(self.place, self.factors, task), fit, "counts" if counting else "sums")
+        self.layout: Layout = self.memory.structure.get("layout") or self._lay_out(task)
         self.log_constant = 0.0
         self.contradiction: tuple[int, int | None] | None = None  # a copy and node that no state can satisfy
         self.slots: dict[Factor, tuple[int, int]] = {}  # a factor's place in the layout, and its first in the form
@@ -74,21 +83,30 @@ class Lowered:
 
     def blocks(self, number: int, log_weights: Floats, which: Integers | None = None) -> list[Block]:
         """The pieces of factor `number` with these weights."""
-        factor, plate, pieces = self.factors[number], self.layout.plates[number], self.layout.pieces[number]
-        own_plate = log_weights.shape[len(factor.sizes) :]
-        if which is not None:
-            which = plate.fold(which)
-        else:
-            which = plate.fold(np.arange(prod(own_plate)).reshape(own_plate)) if own_plate else SHARED
-        sizes = factor.sizes
+        factor, plate = self.factors[number], self.layout.plates[number]
+        sizes, own_plate = factor.sizes, log_weights.shape[len(factor.sizes) :]
         if len(sizes) != len(factor.ports) or 1 in sizes:
             sizes = tuple(len(port.states) for port in factor.ports)
-        weights = log_weights.reshape((*sizes, prod(own_plate)))
-        return [_block(piece, weights, which) for piece in pieces]
+        log_weights = log_weights.reshape((*sizes, prod(own_plate)))
+        if which is not None:
+            which = plate.fold(which)
+        elif log_weights.shape[-1] == 1:
+            which = SHARED
+        else:
+            which = self.memory.per_fit(("which", number, own_plate), lambda: _numbered(own_plate, plate))
+        return [_block(piece, log_weights, which) for piece in self.layout.pieces[number]]
 
-    def _without_totals(
-        self, items: Sequence[Elements | Factor], totals: list[Total], counting: bool
-    ) -> list[Elements | Factor]:
+    def _lay_out(self, task: Task) -> Layout:
+        layout = Layout(list(self.place), self.factors, task == "filter")
+        widths = [factor.ports[0].shape[-1] if isinstance(factor, Across) else 1 for factor in self.factors]
+        rows = [prod(plate.row_shape) * width for plate, width in zip(layout.plates, widths, strict=True)]
+        if max([0, *rows, *(run.length for run in layout.runs)]) > REMEMBERED_ELEMENTS:
+            self.memory.structure = {}  # its own, which ends with the run
+        self.memory.structure["layout"] = layout
+        return layout
+
+    def _without_totals(self, items: Sequence[Elements | Factor], counting: bool) -> list[Elements | Factor]:
+        totals = [factor for factor in self.declared if type(factor) is Total]
         readers: dict[Variable, list[Elements | Factor]] = {total.ports[-1].variable: [] for total in totals}
         for item in [item for item in items if isinstance(item, Elements)] + self.declared:
             for port in (item,) if isinstance(item, Elements) else item.ports:
@@ -106,7 +124,7 @@ class Lowered:
 
     def _form(self, task: Task) -> Form:
         layout = self.layout
-        form = Form(task, layout.batch, layout.runs, [], NO_CHECKS, None, [], [])
+        form = Form(task, layout.batch, layout.runs, [], NO_CHECKS, None, [], [], None, [], self.memory)
         parities = []
         for number, factor in enumerate(self.factors):
             if isinstance(factor, Table):
@@ -115,10 +133,13 @@ class Lowered:
                 if not factor.ports:
                     self.log_constant += _constant(factor)
             elif isinstance(factor, Parity):
-                parities.append(self._checks(factor, layout.plates[number]))
+                plate = layout.plates[number]
+                lengths, nodes = self.memory.structural(("checks", number), self._checks, factor, plate)
+                odd = SHARED if factor.odd is None else plate.fold(factor.odd)
+                parities.append((lengths, nodes, np.broadcast_to(odd, (len(odd), len(lengths)))))
             elif isinstance(factor, Count):
                 self.slots[factor] = number, len(form.counts)
-                form.counts += self._counts(factor, layout.plates[number])
+                form.counts += self._counts(number, factor)
             else:
                 scopes = form.sites if isinstance(factor, Site) else form.queries
                 self.slots[factor] = number, len(scopes)
@@ -128,7 +149,7 @@ class Lowered:
         if self.clamps:
             form.clamps = self._evidence(form)
         if task == "filter":
-            form.times = self._times(form)
+            form.times = self.memory.structural("times", self._times, form)
         return form
 
     def _without_pins(self, factor: Factor) -> Factor:
@@ -145,29 +166,27 @@ class Lowered:
             nodes = np.where(factor.mask, nodes, -1)
         return Split((*plate.shape, width), plate.batch).per_row(nodes).reshape(prod(plate.row_shape), width)
 
-    def _counts(self, count: Count, plate: Split) -> list[Counts]:
+    def _counts(self, number: int, count: Count) -> list[Counts]:
         """The rows that have bits, if any do. The others are constants."""
-        nodes, own = self.bits(count, plate), count.log_weights.shape[1:]
-        weights = count.log_weights.reshape(*count.sizes, prod(own))
-        which = plate.fold(np.arange(prod(own)).reshape(own))
-        which = np.broadcast_to(which, (len(which), len(nodes)))
-        if count.mask is None:
-            lengths, nodes = np.full(len(nodes), nodes.shape[1]), nodes.ravel()
-        else:
-            lengths, nodes = (nodes >= 0).sum(axis=1), nodes[nodes >= 0]
+        plate, own = self.layout.plates[number], count.log_weights.shape[1:]
+        lengths, nodes = self.memory.structural(("counted", number), self._counted_bits, count, plate)
+        weights, which = count.log_weights.reshape(*count.sizes, prod(own)), _numbered(own, plate)
+        which = np.broadcast_to(which, (len(which), len(lengths)))
         self.log_constant += float(weights[0, which[:, lengths == 0]].sum()) * self.layout.batch / len(which)
-        starts = np.concatenate([[0], np.cumsum(lengths[lengths > 0])])
-        return [Counts(starts, nodes, weights, which[:, lengths > 0])] if len(nodes) else []
+        return [Counts(starts_of(lengths[lengths > 0]), nodes, weights, which[:, lengths > 0])] if len(nodes) else []
 
-    def _checks(self, parity: Parity, plate: Split) -> tuple[Integers, Integers, Integers]:
-        """Each check's length, the nodes, and the right-hand sides. A bit that is there twice cancels."""
+    def _counted_bits(self, count: Count, plate: Split) -> tuple[Integers, Integers]:
+        """Each row's length, and the nodes."""
+        nodes = self.bits(count, plate)
+        return (np.full(len(nodes), nodes.shape[1]), nodes.ravel()) if count.mask is None else _unpadded(nodes)
+
+    def _checks(self, parity: Parity, plate: Split) -> tuple[Integers, Integers]:
+        """Each check's length, and the nodes. A bit that is there twice cancels."""
         result = [self.layout.nodes(port, self.place[port.variable]) for port in parity.ports[1:]]
-        nodes, rows = np.sort(self.bits(parity, plate)), prod(plate.row_shape)
+        nodes = np.sort(self.bits(parity, plate))
         for column in np.flatnonzero(((nodes[:, 1:] == nodes[:, :-1]) & (nodes[:, 1:] >= 0)).any(axis=0)):
             nodes[nodes[:, column] == nodes[:, column + 1], column : column + 2] = -1
-        nodes = np.column_stack([nodes, *map(plate.per_row, result)])
-        odd = SHARED if parity.odd is None else plate.fold(parity.odd)
-        return (nodes >= 0).sum(axis=1), nodes[nodes >= 0], np.broadcast_to(odd, (len(odd), rows))
+        return _unpadded(np.column_stack([nodes, *map(plate.per_row, result)]))
 
     def _joined(self, parts: list[tuple[Integers, Integers, Integers]]) -> Checks:
         lengths, nodes, sides = zip(*parts, strict=True)
@@ -175,8 +194,7 @@ class Lowered:
         odd = np.hstack([np.broadcast_to(side, (copies, side.shape[1])) for side in sides])
         if odd[:, length == 0].any():
             self.contradiction = int(np.argmax(odd[:, length == 0].any(axis=1))), None
-        starts = np.concatenate([[0], np.cumsum(length[length > 0])])
-        return Checks(starts, np.concatenate(nodes), np.ascontiguousarray(odd[:, length > 0]))
+        return Checks(starts_of(length[length > 0]), np.concatenate(nodes), odd.compress(length > 0, axis=1))
 
     def _evidence(self, form: Form) -> Integers:
         clamps = np.full((form.batch, form.node_count), -1, np.intp)
@@ -209,7 +227,7 @@ class Lowered:
                 own[first : first + length] = split.per_row(variable.maps[variable.time_axis])
             for factor in self.definitions.get(variable, variable.definition):
                 if isinstance(factor, Parity):
-                    lengths, nodes, _ = self._checks(factor, split)
+                    lengths, nodes = self._checks(factor, split)
                     np.maximum.at(own, first + np.repeat(np.arange(length), lengths), own[nodes])
                 else:
                     for piece in self.layout.pieces[self.slots[factor][0]]:
@@ -225,8 +243,13 @@ class Lowered:
         return times
 
 
-def lower(*items: Elements | Factor, task: Task = "sum") -> Form:
-    return Lowered(items, task, counting=task != "filter").form
+def _numbered(own_plate: Shape, plate: Split) -> Integers:
+    """The `which` of tables that lie along some axes of the plate."""
+    return plate.fold(np.arange(prod(own_plate)).reshape(own_plate))
+
+
+def _unpadded(nodes: Integers) -> tuple[Integers, Integers]:
+    return (nodes >= 0).sum(axis=1), nodes[nodes >= 0]
 
 
 def _latest(times: Integers, nodes: Sequence[Integers]) -> Integers:
@@ -272,6 +295,9 @@ def _collect(
     factors: dict[Factor, None] = {}
     for item in items:
         for port in (item,) if isinstance(item, Elements) else item.ports:
+            if not port.variable.definition:
+                place.setdefault(port.variable, len(place))
+                continue
             pending = [] if port.variable in place else [port.variable]
             while pending:
                 variable = pending[-1]
@@ -314,22 +340,20 @@ def _fixed_values(factor: Factor, bits: Variable) -> Integers | None:
     return values if factor.which is None else np.asarray(values[factor.which])
 
 
-@lru_cache(REMEMBERED_PLANS)
-def _memory(signature: Hashable) -> dict[Hashable, Any]:
-    return {}
-
-
-def _signature(place: dict[Variable, int], factors: list[Factor], task: Task) -> Hashable | None:
-    """Everything that the structure depends on, by value; None if it is too large to be worth remembering."""
-    parts: list[Any] = [(v.shape, len(v.states), v.time_axis, len(v.definition)) for v in place]
+def _signature(place: dict[Variable, int], factors: list[Factor], task: Task) -> tuple[Any, ...]:
+    """Everything that the structure depends on, by value."""
+    parts: list[Any] = [task]
+    for variable in place:
+        parts += variable.shape, len(variable.states), variable.time_axis, len(variable.definition)
     for factor in factors:
-        parts.append((type(factor), factor.plate))
-        arrays: list[Array | None] = [factor.rows, factor.time, factor.mask if isinstance(factor, Across) else None]
+        parts += type(factor), factor.plate
+        arrays = [factor.rows, factor.time, factor.mask if isinstance(factor, Across) else None]
         for port in factor.ports:
-            parts.append(place[port.variable])
-            arrays += port.picked or (None,)
+            parts += place[port.variable], port.span
+            arrays += (port.span is None and port.picked) or (None,)
         for array in arrays:
-            if array is not None and array.size > REMEMBERED_ELEMENTS:
-                return None
-            parts.append(None if array is None else (array.shape, array.tobytes()))
-    return task, *parts
+            if array is None:
+                parts.append(None)
+            else:
+                parts.append((array.shape, array.tobytes()) if array.size <= REMEMBERED_ELEMENTS else Contents(array))
+    return tuple(parts)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
@@ -22,6 +22,7 @@ from fgdsl.regions.discrete.diagnosis import impossible, names
 from fgdsl.regions.discrete.factors import Elements, Factor, Site
 from fgdsl.regions.discrete.form import NEVER, Block, Form, Impossible, Options, Solver, Task, Unsuitable
 from fgdsl.regions.discrete.lowering import Lowered
+from fgdsl.regions.discrete.memory import Memory
 
 EXACT = ("independent", "enumeration", "chain", "junction")  # in order of cost, where they apply
 LOOPY = ("stars", "loopy")
@@ -37,10 +38,10 @@ class Plan:
         form = lowered.form
         if form.times is not None and (form.times.nodes == NEVER).all():
             form = replace(form, task="sum", times=None)
-        self.backend, self.solver = self._choose(form, lowered.memory)
+        self.backend, self.solver = self._choose(form)
         if form.times is not None:
-            plain = replace(form, task="sum", times=None)
-            self.solver = filtering.Solver(form, self.solver, lambda: self._choose(plain, {})[1])
+            plain = replace(form, task="sum", times=None, memory=form.memory.structural("without time", Memory))
+            self.solver = filtering.Solver(form, self.solver, lambda: self._choose(plain)[1])
 
     @property
     def summary(self) -> str:
@@ -63,11 +64,10 @@ class Plan:
         except Impossible as failure:
             raise impossible(lowered, failure) from None
 
-    def _choose(self, form: Form, memory: dict[Hashable, Any]) -> tuple[str, Solver]:
+    def _choose(self, form: Form) -> tuple[str, Solver]:
         for name in self._candidates(form):
             try:
-                backend = _backend(name)
-                return name, backend.Solver(form, memory) if name == "junction" else backend.Solver(form)
+                return name, _backend(name).Solver(form)
             except Unsuitable:
                 continue
         if self.forced or "loopy" not in self.backends:
@@ -78,39 +78,52 @@ class Plan:
         )
 
     def _candidates(self, form: Form) -> Iterator[str]:
-        if form.counts:
-            yield from (name for name in self.backends if name == "loopy" or (name, form.task) == ("stars", "max"))
-            return
-        if not form.node_count:
+        if not form.node_count and not form.counts:
             yield "enumeration"
             return
-        arity = max(map(len, [*(block.nodes for block in form.tables), *form.sites, *form.queries]), default=1)
-        alike = len({run.states for run in form.runs if run.length}) == 1 and not len(form.checks.nodes)
-        applies = {
-            "independent": alike and arity == 1 and form.times is None,
-            "enumeration": form.times is None and (self.forced or enumeration.is_small(form)),
-            "chain": alike and arity <= 2 and not form.sites,
-            "junction": True,
-            "stars": False,
-            "loopy": form.times is None,
-        }
-        yield from (name for name in self.backends if applies[name])
+        applicable = form.memory.structural("applicable", _applicable, form)
+        for name in self.backends:
+            if name in applicable and (name != "enumeration" or self.forced or enumeration.is_small(form)):
+                yield name
 
 
-def plan(*items: Elements | Factor, task: Task = "sum", factorize: bool = False, backend: str | None = None) -> Plan:
+def plan(
+    *items: Elements | Factor,
+    task: Task = "sum",
+    factorize: bool = False,
+    backend: str | None = None,
+    memory: dict[str, Any] | None = None,
+) -> Plan:
     """Exact where that is affordable, and else loopy. `factorize` asks for loopy; a filter is always exact.
 
-    `backend` forces one, and raises `Unsuitable` if it cannot take the region.
+    `backend` forces one, and raises `Unsuitable` if it cannot take the region. `memory` carries layouts, orderings and
+    indices from one sweep of a fit to the next.
     """
-    lowered = _foreseen(Lowered(items, task, counting=task != "filter" and backend not in EXACT))
+    lowered = _foreseen(Lowered(items, task, task != "filter" and backend not in EXACT, memory))
     if backend is not None:
         return Plan(lowered, (backend,), True)
     if factorize and task != "filter":
         return Plan(lowered, ("independent", *LOOPY), False)
     if lowered.counted and all(each.is_affordable for each in lowered.counted.values()) and not _tangled(lowered.form):
         with suppress(Unsuitable, InferenceError):
-            return Plan(_foreseen(Lowered(items, task, counting=False)), EXACT, False)
+            return Plan(_foreseen(Lowered(items, task, False, memory)), EXACT, False)
     return Plan(lowered, (*EXACT, *LOOPY), False)
+
+
+def _applicable(form: Form) -> set[str]:
+    """The back ends that take this kind of form."""
+    if form.counts:
+        return {"stars", "loopy"} if form.task == "max" else {"loopy"}
+    arity = max(map(len, [*(block.nodes for block in form.tables), *form.sites, *form.queries]), default=1)
+    alike = len({run.states for run in form.runs if run.length}) == 1 and not len(form.checks.nodes)
+    applies = {
+        "independent": alike and arity == 1 and form.times is None,
+        "enumeration": form.times is None,
+        "chain": alike and arity <= 2 and not form.sites,
+        "junction": True,
+        "loopy": form.times is None,
+    }
+    return {name for name in applies if applies[name]}
 
 
 def _tangled(form: Form) -> bool:
@@ -128,9 +141,10 @@ def _backend(name: str) -> ModuleType:
 def _foreseen(lowered: Lowered) -> Lowered:
     """Refuse what no back end has room for: the tables and the answers alone."""
     form = lowered.form
-    answers = sum(run.length * run.states for run in form.runs)
-    answers += sum(len(s[0]) * prod(int(form.sizes[port[0]]) for port in s) for s in (*form.sites, *form.queries))
-    size = 8 * (form.batch * answers + sum(block.log_weights.size for block in form.tables))
+    entries = lowered.layout.offsets[-1]
+    for scope in (*form.sites, *form.queries):
+        entries += len(scope[0]) * prod(int(form.sizes[port[0]]) for port in scope)
+    size = 8 * (form.batch * entries + sum([block.log_weights.size for block in form.tables]))
     if size > MEMORY_LIMIT:
         raise InferenceError(
             f"the tables and beliefs of {names(lowered)} are too large for memory: "

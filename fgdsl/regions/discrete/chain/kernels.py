@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
 
 from fgdsl.arrays import Array, Floats, Integers
-from fgdsl.regions.discrete.semiring import FINE, LOG, MAX, NEGLIGIBLE, SCALED, UNDERFLOW, borrowing, fused, nested
+from fgdsl.kernels import borrowing, fused, nested
+from fgdsl.regions.discrete.chain.vectors import FEW, largest, maximise, multiply, room, row_length
+from fgdsl.regions.discrete.semiring import FINE, LOG, MAX, NEGLIGIBLE, SCALED, UNDERFLOW
 
 LOG_FLOOR = -700.0  # scaled weights that are not 0 are raised to this, so that true zeros can be told apart
 FLOOR = 1e-303  # a little above exp(LOG_FLOOR)
 TINY = 1e-150  # a sum above this is unharmed by what the floor changed
-FEW = 4  # up to this many states, each number of them has its own kernels
 DRIFT = 1e20  # how far a scaled message may stray from 1
 
 
@@ -29,70 +26,22 @@ class Chain(NamedTuple):
     emit: Array  # (T,): the table on position t
     singles: Floats  # (distinct, K)
     single_shifts: Floats
-    lanes: tuple[int, ...]  # as long as the vectors in which products are formed: the compiler knows a tuple's length
+    lanes: tuple[int, ...]
 
 
 @borrowing
-def walk_paths(left: Integers, right: Integers, neighbours: Integers, position: Integers) -> bool:
-    """Number the nodes along the paths that the edges form, if they do. Both outputs start as -1."""
-    for edge in range(len(left)):
-        for node, other in ((left[edge], right[edge]), (right[edge], left[edge])):
-            if neighbours[node, 1] >= 0:
-                return False
-            neighbours[node, 0 if neighbours[node, 0] < 0 else 1] = other
-    count = 0
-    for end in range(len(position)):
-        previous, node = -1, end if position[end] < 0 and neighbours[end, 1] < 0 else -1
-        while node >= 0:
-            position[node] = count
-            count += 1
-            previous, node = node, neighbours[node, 1 if neighbours[node, 0] == previous else 0]
-    return count == len(position)
-
-
-@borrowing
-def place_pairs(link: Array, batch: int, left: Integers, right: Integers, which: Integers, first: int) -> bool:
-    """Enter a block's tables in `link`, if each row joins neighbouring positions that are not yet joined."""
-    length, step = (len(link) - 1) // batch, np.uintp(which.shape[1] > 1)
-    for copy in range(batch):
-        choice, own = which[min(copy, len(which) - 1)], link[copy * length :]
-        for row in range(np.uintp(len(left))):
-            a, b = left[row], right[row]
-            t = np.uintp(max(a, b))
-            if abs(a - b) != 1 or own[t] != 0:
-                return False
-            own[t] = 2 * (first + choice[row * step]) + (a > b)
-    return True
-
-
-@borrowing
-def place_singles(
-    emit: Array, batch: int, positions: Integers, which: Integers, first: int, singles: Floats, given: int, used: int
-) -> int:
-    """Enter a block's tables in `emit`. Tables that meet are added up in a new one, after the `given` ones."""
-    length, step = len(emit) // batch, np.uintp(which.shape[1] > 1)
-    for copy in range(batch):
-        choice = which[min(copy, len(which) - 1)]
-        for row in range(np.uintp(len(positions))):
-            t, table = np.uintp(copy * length + positions[row]), first + choice[row * step]
-            old = emit[t]
-            if old == 0:
-                emit[t] = table
-                continue
-            if old < given:
-                emit[t] = used
-                used += 1
-            for k in range(singles.shape[1]):
-                singles[emit[t], k] = singles[old, k] + singles[table, k]
-    return used
+def add_tables(tables: Floats, sums: Array) -> None:
+    for row in range(len(sums)):
+        for k in range(tables.shape[1]):
+            tables[sums[row, 0], k] = tables[sums[row, 1], k] + tables[sums[row, 2], k]
 
 
 @borrowing
 def shift_tables(tables: Floats, shifts: Floats, floor: float, lanes: tuple[int, ...]) -> None:
-    size = _length(lanes, tables)
+    size = row_length(lanes, tables)
     for u in range(len(tables)):
         table = tables[u]
-        top = _largest(table, size)
+        top = largest(table, size)
         shifts[u] = top = top if top > -np.inf else 0.0
         for k in range(size):
             shifted = table[k] - top
@@ -100,106 +49,9 @@ def shift_tables(tables: Floats, shifts: Floats, floor: float, lanes: tuple[int,
 
 
 @fused
-def _length(lanes: tuple[int, ...], rows: Floats) -> int:
-    """Of each row. A constant where they are short, so that the loops along them unroll."""
-    return len(lanes) if len(lanes) <= FEW else rows.shape[1]
-
-
-@intrinsic
-def _room(typing: Any, lanes: Any, spare: Any) -> Any:
-    """For a weight of each state. A few go on the stack, from where the compiler moves them into registers."""
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        array = context.make_array(spare)(context, builder, arguments[1])
-        if len(lanes) <= FEW:
-            array.data = cgutils.alloca_once(builder, ir.DoubleType(), FEW)
-            array.shape = cgutils.pack_array(builder, [context.get_constant(types.intp, len(lanes))])
-        return array._getvalue()
-
-    return spare(lanes, spare), emit
-
-
-@fused
-def _largest(values: Floats, size: int) -> float:
-    top = -np.inf
-    for k in range(size):
-        top = values[k] if values[k] > top else top
-    return top
-
-
-@intrinsic
-def _strip(
-    typing: Any, logs: Any, weights: Any, pair: Any, out: Any, sources: Any, size: Any, first: Any, lanes: Any
-) -> Any:
-    """Columns `first:first + len(lanes)` of `out = weights @ pair`.
-
-    With `logs` it takes the largest term in place of the sum, and writes that term's row to `sources` unless this is
-    None. It spells out vector instructions, because LLVM leaves loops as short as these scalar.
-    """
-    floats, shorts, places = (ir.VectorType(t, len(lanes)) for t in (ir.DoubleType(), ir.IntType(16), ir.IntType(32)))
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        size, first = arguments[5:7]
-
-        def address(argument: int, index: Any, kind: Any) -> Any:
-            array = context.make_array(signature.args[argument])(context, builder, arguments[argument])
-            return builder.bitcast(builder.gep(array.data, [index]), kind.as_pointer())
-
-        def spread(value: Any, kind: Any) -> Any:
-            single = builder.insert_element(kind(None), value, size.type(0))
-            return builder.shuffle_vector(single, single, places(None))
-
-        def term(i: Any) -> tuple[Any, Any]:
-            weight = spread(builder.load(address(1, i, floats.element)), floats)
-            row = builder.load(address(2, builder.add(builder.mul(i, size), first), floats), align=8)
-            times = builder.fadd if logs.literal_value else builder.fmul
-            return times(weight, row), spread(builder.trunc(i, shorts.element), shorts)
-
-        def plus(one: tuple[Any, ...], other: tuple[Any, ...]) -> tuple[Any, ...]:
-            if not logs.literal_value:
-                return builder.fadd(one[0], other[0]), one[1]
-            larger = builder.fcmp_ordered(">", other[0], one[0])
-            return tuple(builder.select(larger, b, a) for a, b in zip(one, other, strict=True))
-
-        def add(part: tuple[Any, ...]) -> None:
-            for value, slot in zip(plus(tuple(map(builder.load, total)), part), total, strict=True):
-                builder.store(value, slot)
-
-        nothing = floats([-np.inf if logs.literal_value else -0.0] * len(lanes)), shorts(None)
-        total, grouped = [cgutils.alloca_once_value(builder, v) for v in nothing], builder.and_(size, size.type(-4))
-        with cgutils.for_range_slice(builder, size.type(0), grouped, size.type(4)) as (i, _):
-            a, b, c, d = (term(builder.add(i, size.type(n))) for n in range(4))
-            add(plus(plus(a, b), plus(c, d)))
-        with cgutils.for_range(builder, size, start=grouped) as loop:
-            add(term(loop.index))
-        builder.store(builder.load(total[0]), address(3, first, floats), align=8)
-        if sources != types.none:
-            builder.store(builder.load(total[1]), address(4, first, shorts), align=2)
-
-    if not isinstance(logs, types.BooleanLiteral):
-        return None
-    return types.none(logs, weights, pair, out, sources, types.intp, types.intp, lanes), emit
-
-
-@fused
-def _multiply(weights: Floats, pair: Floats, out: Floats, size: int, lanes: tuple[int, ...]) -> None:
-    """out = weights @ pair. The last strip may overlap the one before it."""
-    for first in range(0, size, len(lanes)):
-        _strip(False, weights, pair, out, None, size, min(first, size - len(lanes)), lanes)
-
-
-@fused
-def _maximise(
-    weights: Floats, pair: Floats, out: Floats, sources: Array | None, size: int, lanes: tuple[int, ...]
-) -> None:
-    for first in range(0, size, len(lanes)):
-        _strip(True, weights, pair, out, sources, size, min(first, size - len(lanes)), lanes)
-
-
-@fused
 def _multiply_logs(mode: int, weights: Floats, pair: Floats, out: Floats, size: int, lanes: tuple[int, ...]) -> None:
     """The same product of log weights: the largest term, and for a sum the others relative to it."""
-    _maximise(weights, pair, out, None, size, lanes)
+    maximise(weights, pair, out, None, size, lanes)
     for j in range(size if mode == LOG else 0):
         total = 0.0
         for i in range(size):
@@ -229,8 +81,8 @@ def sweep_scaled(
 
     The message into each position is stored, or with `combine` turns the stored one into the marginal.
     """
-    message, weights = _room(chain.lanes, work[0]), _room(chain.lanes, work[1])
-    after, size, log_scale = _room(chain.lanes, work[2]), _length(chain.lanes, work), 0.0
+    message, weights = room(chain.lanes, work[0]), room(chain.lanes, work[1])
+    after, size, log_scale = room(chain.lanes, work[2]), row_length(chain.lanes, work), 0.0
     for k in range(size):
         message[k] = work[0, k]
     for t in range(start, stop, step):
@@ -252,7 +104,7 @@ def sweep_scaled(
         else:
             for k in range(size):
                 kept[k] = message[k]
-        _multiply(weights, pair, after, size, chain.lanes)
+        multiply(weights, pair, after, size, chain.lanes)
         small = 0
         for k in range(size):
             small += after[k] < TINY
@@ -277,7 +129,7 @@ def _emit_logs(message: Floats, single: Floats, weights: Floats, size: int) -> f
     """weights = message + single, less a shift when they stray far from 0. Gives the shift."""
     for k in range(size):
         weights[k] = message[k] + single[k]
-    top = _largest(weights, size)
+    top = largest(weights, size)
     if abs(top) <= 64:
         return 0.0
     for k in range(size):
@@ -311,7 +163,7 @@ def sweep_logs(
 def _combine_logs(mode: int, kept: Floats, weights: Floats) -> None:
     for k in range(len(kept)):
         kept[k] += weights[k]
-    top, total = _largest(kept, len(kept)), 0.0
+    top, total = largest(kept, len(kept)), 0.0
     for k in range(len(kept)):
         kept[k] = kept[k] - top if mode == MAX else np.exp(kept[k] - top)
         total += kept[k]
@@ -332,8 +184,19 @@ def sweep_best(chain: Chain, start: int, stop: int, step: int, work: Floats, sou
         recent += shift + chain.single_shifts[chain.emit[t]] + chain.pair_shifts[link]
         if t % 1024 == 0:  # summed in blocks, which keeps more digits
             log_scale, recent = log_scale + recent, 0.0
-        _maximise(weights, chain.pairs[link], message, sources[t], size, chain.lanes)
+        maximise(weights, chain.pairs[link], message, sources[t], size, chain.lanes)
     return log_scale + recent, FINE
+
+
+@borrowing
+def meet(chain: Chain, t: int, ahead: Floats, behind: Floats) -> tuple[int, float]:
+    """The best state at position t, given the messages from both sides, and its log weight."""
+    best, top = 0, -np.inf
+    for k in range(ahead.shape[1]):
+        weight = ahead[0, k] + chain.singles[chain.emit[t], k] + behind[0, k]
+        if weight > top:
+            best, top = k, weight
+    return best, top + chain.single_shifts[chain.emit[t]]
 
 
 @borrowing
@@ -358,7 +221,7 @@ def draw(mode: int, chain: Chain, forward: Floats, uniforms: Floats, work: Float
             else:
                 for k in range(size):
                     weights[k] = forward[t, k] + single[k] + toward[k]
-                top = _largest(weights, size)
+                top = largest(weights, size)
                 for k in range(size):
                     weights[k] = np.exp(weights[k] - top)
             total = 0.0
@@ -380,7 +243,7 @@ def add_beliefs(
         choice, own = which[min(copy, len(which) - 1)], marginals[copy * length :]
         for row in range(np.uintp(len(positions))):
             t, table = np.uintp(positions[row]), np.uintp(choice[row * step])
-            for k in range(np.uintp(_length(lanes, marginals))):
+            for k in range(np.uintp(row_length(lanes, marginals))):
                 out[k, table] += own[t, k]
 
 
@@ -396,8 +259,8 @@ def add_pair_beliefs(
     out: Floats,
 ) -> None:
     """Add the belief in positions t - 1 and t, for each t of `at`, to its slot of `out`."""
-    weights, ratio, size = _room(chain.lanes, work[0]), _room(chain.lanes, work[1]), _length(chain.lanes, work)
-    terms = _room(chain.lanes, work[2])
+    weights, ratio, size = room(chain.lanes, work[0]), room(chain.lanes, work[1]), row_length(chain.lanes, work)
+    terms = room(chain.lanes, work[2])
     for row in range(len(at)):
         t, before = np.uintp(at[row]), np.uintp(at[row] - 1)
         single, pair = chain.singles[np.uintp(chain.emit[before])], chain.pairs[np.uintp(chain.link[t])]
@@ -405,7 +268,7 @@ def add_pair_beliefs(
         if mode == SCALED:
             for i in range(size):
                 weights[i] = forward[before, i] * (single[i] if single[i] > FLOOR else 0.0)
-            _multiply(weights, pair, ratio, size, chain.lanes)
+            multiply(weights, pair, ratio, size, chain.lanes)
             for j in range(size):
                 ratio[j] = marginals[t, j] / (ratio[j] if ratio[j] > 0 else np.inf)
             for i in range(size):

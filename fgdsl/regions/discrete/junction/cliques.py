@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from fgdsl.arrays import Array, Floats, Integers, Mask
+from fgdsl.kernels import borrowing, nested
+from fgdsl.regions.discrete.form import NEVER, Form, Scope, Unsuitable, flattened, starts_of
 from fgdsl.regions.discrete.junction.elimination import OVERHEAD, best_order
-from fgdsl.regions.discrete.form import NEVER, Form, Scope, Unsuitable
-from fgdsl.regions.discrete.semiring import borrowing, nested
 
 
 class Factors(NamedTuple):
@@ -81,7 +81,7 @@ def by_time(form: Form, budget: float) -> Cliques:
 
     if np.exp(np.minimum(present(np.log(sizes)), 100)).sum() > budget:
         raise Unsuitable
-    bounds = np.concatenate([[0], np.cumsum(present(None))])
+    bounds = starts_of(present(None))
     members = np.empty(bounds[-1], np.intp)
     _fill(first, last, np.argsort(last, kind="stable"), bounds[:-1].copy(), members)
     taker = np.concatenate([step[: len(factors.block)], np.arange(1, len(step)), [-1]])
@@ -109,11 +109,9 @@ def _schedule(starts: Integers, nodes: Integers, time: Integers, count: int) -> 
 
 def _factors(form: Form) -> Factors:
     scopes: list[Scope] = [*(block.nodes for block in form.tables), *form.queries, *form.sites]
-    rows, arities = (np.array(x, np.intp) for x in ([len(s[0]) for s in scopes], [len(s) for s in scopes]))
-    block = np.repeat(np.arange(len(scopes)), rows)
-    starts = np.concatenate([[0], np.cumsum(arities[block])])
-    nodes = np.concatenate([starts[:0], *(np.array(scope).T for scope in scopes)], axis=None)
-    first_query = int(rows[: len(form.tables)].sum())
+    rows = [len(scope[0]) for scope in scopes]
+    (starts, nodes), block = flattened(scopes), np.repeat(np.arange(len(scopes)), np.array(rows, np.intp))
+    first_query = sum(rows[: len(form.tables)])
     return Factors(starts, nodes, block, first_query, first_query + sum(len(scope[0]) for scope in form.queries))
 
 

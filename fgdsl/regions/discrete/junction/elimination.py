@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fgdsl.arrays import Array, Integers
-from fgdsl.regions.discrete.semiring import borrowing, nested
+from fgdsl.kernels import borrowing, nested
 
 # Which node goes next: the smallest separator; the same among the nodes next to those gone; the fewest new edges.
 SMALLEST, SWEEP, FEWEST = 0, 1, 2

@@ -12,9 +12,10 @@ from typing import NamedTuple
 import numpy as np
 
 from fgdsl.arrays import Floats, Integers
-from fgdsl.kernels import inlined
+from fgdsl.kernels import borrowing, fused, nested
 from fgdsl.regions.discrete.junction.cliques import Factors, Tree
-from fgdsl.regions.discrete.semiring import FINE, LOG, MAX, NEGLIGIBLE, SCALED, UNDERFLOW, borrowing, fused, nested
+from fgdsl.regions.discrete.references import refer
+from fgdsl.regions.discrete.semiring import FINE, LOG, MAX, NEGLIGIBLE, SCALED, UNDERFLOW
 
 TINY = 1e-280  # while the product of the inputs' smallest positive weights is above this, nothing underflows
 INNER = 128  # entries whose places are listed; those of a larger clique are sums of two listed places
@@ -83,7 +84,7 @@ def shift_tables(blocks: Integers, weights: Floats, shifts: Floats, lows: Floats
                     low[u] = min(low[u], row[u])
 
 
-@fused
+@nested
 def _locate(clique: Integers, scope: Integers, packed: np.bool_, step: int, work: Work) -> tuple[int, int, int]:
     """Entry (o, i) of the clique is at `places[1, o] + places[0, i]` of an array over `scope`.
 
@@ -118,6 +119,12 @@ def _locate(clique: Integers, scope: Integers, packed: np.bool_, step: int, work
     for node in scope:
         nodes[node, STRIDE] = 0
     return (inner, count, stride) if level else (count, 1, stride)
+
+
+@fused
+def _flatten(mode: int, table: Floats) -> None:
+    for k in range(len(table)):
+        table[k] = 1.0 if mode == SCALED else 0.0
 
 
 @fused
@@ -254,7 +261,7 @@ def _take_in(
     return shift, low
 
 
-@inlined
+@nested
 def _collect(mode: int, factors: Factors, tree: Tree, numbers: Numbers, work: Work, copy: int) -> tuple[float, int]:
     """Send the messages up. Gives the log weight and a status."""
     log_weight, scale = 0.0, 1.0
@@ -262,7 +269,7 @@ def _collect(mode: int, factors: Factors, tree: Tree, numbers: Numbers, work: Wo
         clique = tree.members[tree.starts[c] : tree.starts[c + 1]]
         inputs = tree.inputs[tree.first_input[c] : tree.first_input[c + 1]]
         table = work.tables[: _enter(factors, numbers.blocks, work, clique, inputs)]
-        table[:] = 1.0 if mode == SCALED else 0.0
+        _flatten(mode, table)
         shift, work.lows[c, 2] = _take_in(mode, factors, tree, numbers, work, copy, c, inputs, table)
         if mode == SCALED and work.lows[c, 2] < TINY:
             return 0.0, UNDERFLOW
@@ -293,7 +300,7 @@ def _offer(mode: int, weight: float, total: float, uniform: float) -> tuple[bool
 def _choose(mode: int, clique: Integers, table: Floats, work: Work, choices: Choices, copy: int) -> None:
     """Give the clique's own node a state in each configuration, given the states chosen for the separator."""
     nodes, places, zero = work.nodes, work.places, 0.0 if mode == SCALED else -np.inf
-    states, (totals, waiting, behind) = choices.states[copy], choices[2:]
+    states, (totals, waiting, behind) = choices.states[copy], (choices.totals, choices.waiting, choices.behind)
     own, uniforms = states[clique[0]], choices.uniforms[copy, clique[0]]
     inner, outer, length = _locate(clique, clique[1:], PACKED, np.intp(1), work)
     for k in range(length):
@@ -350,7 +357,7 @@ def _answer(
         out[k * step] += belief[k]
 
 
-@inlined
+@nested
 def _distribute(
     mode: int, factors: Factors, tree: Tree, numbers: Numbers, work: Work, answers: Answers, copy: int, c: int
 ) -> None:
@@ -367,7 +374,7 @@ def _distribute(
     while 1 << levels < len(askers):
         levels += 1
     table = work.tables[levels * size : (levels + 1) * size]
-    table[:] = 1.0 if mode == SCALED else 0.0
+    _flatten(mode, table)
     if not tree.alone[c]:
         inner, outer, _ = _locate(clique, clique[tree.own[c] :], PACKED, np.intp(1), work)
         _absorb(mode, table, work.down[tree.slots[c] :], work.places, inner, outer)
@@ -409,17 +416,18 @@ def propagate(
     mode: int, factors: Factors, tree: Tree, numbers: Numbers, work: Work, answers: Answers, start: int, stop: int
 ) -> tuple[float, int, int]:
     """Solve a range of copies. Gives their log weight, a status, and the copy that it concerns."""
-    total = 0.0
+    total, given, room, out = 0.0, refer(numbers), refer(work), refer(answers)
+    rows, cliques = refer(factors), refer(tree)
     for copy in range(start, stop):
         _observe(numbers.clamps, copy, work.nodes)
-        log_weight, status = _collect(mode, factors, tree, numbers, work, copy)
+        log_weight, status = _collect(mode, rows, cliques, given, room, copy)
         if status != FINE:
             return total, status, copy
         total += log_weight
         for c in range(len(tree.own) - 1, -1, -1):
             if mode == SCALED and not tree.alone[c] and work.lows[c, 1] * work.lows[c, 2] < TINY:
                 return total, UNDERFLOW, copy
-            _distribute(mode, factors, tree, numbers, work, answers, copy, c)
+            _distribute(mode, rows, cliques, given, room, out, copy, c)
     return total, FINE, stop
 
 
@@ -428,18 +436,19 @@ def backtrack(
     mode: int, factors: Factors, tree: Tree, numbers: Numbers, work: Work, choices: Choices, start: int, stop: int
 ) -> tuple[float, int, int]:
     """The same, but from the roots down it chooses states: the best ones for `MAX`, and else random ones."""
-    total = 0.0
+    total, given, room, out = 0.0, refer(numbers), refer(work), refer(choices)
+    rows, cliques = refer(factors), refer(tree)
     for copy in range(start, stop):
         _observe(numbers.clamps, copy, work.nodes)
-        log_weight, status = _collect(mode, factors, tree, numbers, work, copy)
+        log_weight, status = _collect(mode, rows, cliques, given, room, copy)
         if status != FINE:
             return total, status, copy
         total += log_weight
         for c in range(len(tree.own) - 1, -1, -1):
             clique = tree.members[tree.starts[c] : tree.starts[c + 1]]
             inputs = tree.inputs[tree.first_input[c] : tree.first_input[c + 1]]
-            table = work.tables[: _enter(factors, numbers.blocks, work, clique, inputs)]
-            table[:] = 1.0 if mode == SCALED else 0.0
-            _take_in(mode, factors, tree, numbers, work, copy, c, inputs, table)
-            _choose(mode, clique, table, work, choices, copy)
+            table = work.tables[: _enter(rows, numbers.blocks, room, clique, inputs)]
+            _flatten(mode, table)
+            _take_in(mode, rows, cliques, given, room, copy, c, inputs, table)
+            _choose(mode, clique, table, room, out, copy)
     return total, FINE, stop

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fgdsl.regions.discrete.form import NEVER, Block, Checks, Form, Run
+from fgdsl.regions.discrete.form import NEVER, SHARED, Block, Checks, Form, Run
 
 
 def without_checks(form: Form) -> Form:
@@ -22,7 +22,7 @@ def without_checks(form: Form) -> Form:
     before = np.where(within == 0, nodes[at], new - 1)
     head = np.where(extra > 0, form.node_count + np.cumsum(extra) - 1, nodes[starts[:-1]])
 
-    steps = [(Block((before, nodes[at + 1], new), _xor_tables(3), np.zeros((1, 1), np.intp)), check)]
+    steps = [(Block((before, nodes[at + 1], new), _xor_tables(3), SHARED), check)]
     for arity in (1, 2, 3):
         rows = np.flatnonzero(np.minimum(lengths, 3) == arity)
         scope = (head[rows], *(nodes[starts[rows + 1] - back] for back in range(1, arity)))

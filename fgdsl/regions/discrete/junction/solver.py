@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -11,10 +11,9 @@ from numpy.random import Generator
 
 from fgdsl.arrays import MEMORY_LIMIT, Floats, Integers
 from fgdsl.kernels import CORES, split
-from fgdsl.regions.discrete.junction import cliques
-from fgdsl.regions.discrete.junction import kernels
+from fgdsl.regions.discrete.form import SHARED, Block, Exact, Form, Impossible, Options, Scope, Unsuitable
+from fgdsl.regions.discrete.junction import cliques, kernels
 from fgdsl.regions.discrete.junction.cliques import Cliques
-from fgdsl.regions.discrete.form import Block, Exact, Form, Impossible, Options, Scope, Unsuitable
 from fgdsl.regions.discrete.junction.kernels import ANSWERS, ENTRIES, ROWS, WEIGHTS, Answers, Choices, Numbers, Work
 from fgdsl.regions.discrete.junction.parity_tables import without_checks
 from fgdsl.regions.discrete.semiring import FINE, LOG, MAX, SCALED, UNDERFLOW
@@ -27,18 +26,15 @@ REUSES = 1000  # how often a small structure is expected to be solved
 
 
 class Solver:
-    """`memory` keeps the tree between forms of the same structure."""
-
-    def __init__(self, form: Form, memory: dict[Hashable, Any] | None = None) -> None:
+    def __init__(self, form: Form) -> None:
         self.node_count, self.form = form.node_count, without_checks(form)
-        memory = {} if memory is None else memory
-        if "cliques" not in memory:
-            memory["cliques"] = self._cliques(self.form.sizes), self.form.sizes, self.form.offsets
-        found, self.sizes, self.offsets = memory["cliques"]
-        clamps = self.form.clamps
+        self.sizes, self.offsets = self.form.sizes, self.form.offsets
+        found, clamps = form.memory.structural("cliques", self._cliques, self.sizes), self.form.clamps
         if clamps is not None and (found is None or found.work * form.batch > 2000 * len(self.sizes) + 1e6):
             observed = (clamps >= 0).all(axis=0)  # these cut the graph
-            found = (observed.any() and self._cliques(np.where(observed, 1, self.sizes), found)) or found
+            if observed.any():
+                cut = partial(self._cliques, np.where(observed, 1, self.sizes), found)
+                found = form.memory.per_fit("cut cliques", cut, observed) or found
         if found is None:
             raise Unsuitable
         self.cliques: Cliques = found
@@ -113,12 +109,12 @@ class _Solution(Exact):
         return [int(self.solver.sizes[port[0]]) for port in scope]
 
     def _numbers(self) -> Numbers:
-        form, nothing = self.form, np.zeros((1, 1), np.intp)
-        queries = [Block(scope, np.zeros((*self._shape(scope), 1)), nothing) for scope in form.queries]
+        form, nothing = self.form, SHARED[:0]
+        queries = [Block(scope, np.zeros((*self._shape(scope), 1)), SHARED) for scope in form.queries]
         blocks = [*form.tables, *queries, *self.sites]
         fields: list[int] = []
         first, weights_at, shifts_at, which_at, answers_at = 0, 0, 0, 0, 0
-        supports, supports_at = [nothing[:0]], 0
+        supports, supports_at = [nothing], 0
         for number, (nodes, log_weights, which) in enumerate(blocks):
             rows, distinct, (copies, chosen) = len(nodes[0]), log_weights.shape[-1], which.shape
             entries = log_weights.size // distinct
@@ -135,11 +131,11 @@ class _Solution(Exact):
         self.belief_count, self.supports = answers_at, np.concatenate(supports, axis=None)
         numbers = Numbers(
             np.array(fields, np.intp).reshape(-1, 12),
-            np.concatenate([nothing[:0], *[block.which for block in blocks]], axis=None),
+            np.concatenate([nothing, *[block.which for block in blocks]], axis=None),
             np.concatenate([np.empty(0), *[block.log_weights for block in blocks]], axis=None),
             np.empty(shifts_at),
             np.empty(shifts_at),
-            nothing[:0] if form.clamps is None else form.clamps,
+            nothing if form.clamps is None else form.clamps,
         )
         kernels.shift_tables(numbers.blocks, numbers.weights, numbers.shifts, numbers.lows)
         np.exp(numbers.lows, out=numbers.lows)

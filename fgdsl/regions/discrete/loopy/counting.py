@@ -13,7 +13,8 @@ from math import exp, inf, log
 import numpy as np
 
 from fgdsl.arrays import Floats
-from fgdsl.regions.discrete.semiring import NEGLIGIBLE, nested, plus_logs
+from fgdsl.kernels import nested
+from fgdsl.regions.discrete.semiring import NEGLIGIBLE, plus_logs
 
 VANISHING = -750.0  # a log probability that is 0 as a double; such a count needs only to stay possible
 

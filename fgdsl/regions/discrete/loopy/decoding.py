@@ -8,11 +8,12 @@ import numpy as np
 
 from fgdsl.arrays import Array, Floats, Integers
 from fgdsl.errors import InferenceError
+from fgdsl.kernels import borrowing
 from fgdsl.regions.discrete.form import Impossible
 from fgdsl.regions.discrete.loopy.graph import Graph, Wiring
 from fgdsl.regions.discrete.loopy.logs import Logs
+from fgdsl.regions.discrete.loopy.search import search
 from fgdsl.regions.discrete.loopy.weights import Weights
-from fgdsl.regions.discrete.semiring import borrowing
 
 TIE = 1e-9  # between log max-marginals
 MOST_WORK = 1e12  # operations on single bits, in an elimination
@@ -33,7 +34,7 @@ def decode(
         if word is None or (log_weight := weights.log_weight_of(word, c)) == -np.inf:
             raise Impossible(int(weights.copies[c]))  # a certain bit is flipped only if nothing else would do
         return word, log_weight
-    found = in_logs().search(c)
+    found = search(in_logs(), c)
     if found is not None and (found_weight := weights.log_weight_of(found, c)) > log_weight:
         return found, found_weight
     if log_weight == -np.inf:
@@ -42,8 +43,8 @@ def decode(
 
 
 def _can_eliminate(graph: Graph) -> bool:
-    work = graph.check_count**2 * graph.form.node_count
-    return graph.is_code and work < MOST_WORK and bool((graph.form.sizes == 2).all())
+    work = graph.check_count**2 * graph.node_count
+    return graph.is_code and work < MOST_WORK and bool((graph.sizes == 2).all())
 
 
 def _nearby_codeword(wiring: Wiring, odd: Array, log_odds: Floats) -> Integers | None:

@@ -6,15 +6,14 @@ output do. So each row of a table, site or query is a *member* of a factor that 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from fgdsl.arrays import MEMORY_LIMIT, Integers, Mask
-from fgdsl.regions.discrete.form import Checks, Counts, Form, Scope
-from fgdsl.regions.discrete.semiring import borrowing
+from fgdsl.kernels import borrowing
+from fgdsl.regions.discrete.form import Checks, Counts, Form, flattened, starts_of
 
 EXTRA_NODES = 2  # that a factor may gain by merging
 GROWTH = 4  # of its table, at most
@@ -44,22 +43,22 @@ class Members(NamedTuple):
 
 class Graph:
     def __init__(self, form: Form) -> None:
-        self.form = form
+        self.sizes, self.node_count = form.sizes, form.node_count
         self.scopes = [*(block.nodes for block in form.tables), *form.sites, *form.queries]
         joint = sorted((s for s, scope in enumerate(self.scopes) if len(scope) > 1), key=lambda s: -len(self.scopes[s]))
-        bounds = _starts([len(self.scopes[s][0]) for s in joint])
+        bounds = starts_of([len(self.scopes[s][0]) for s in joint])
         self.rows = {s: slice(int(bounds[k]), int(bounds[k + 1])) for k, s in enumerate(joint)}  # a scope's members
-        member_starts, member_nodes = _flatten([self.scopes[s] for s in joint])
+        member_starts, member_nodes = flattened([self.scopes[s] for s in joint])
         hosts, self.founders, starts, nodes, entries = _merge(member_starts, member_nodes, form.sizes)
         counts = np.bincount(hosts, minlength=len(entries))
-        self.members = Members(member_starts, member_nodes, hosts, _starts(counts), np.argsort(hosts, kind="stable"))
+        self.members = Members(member_starts, member_nodes, hosts, starts_of(counts), np.argsort(hosts, kind="stable"))
         self.merged = np.flatnonzero(counts > 1)
         self.table_count, self.check_count = len(entries), len(form.checks.starts) - 1
         self.count_count = sum(len(counts.starts) - 1 for counts in form.counts)
         wides: list[Checks | Counts] = [form.checks, *form.counts]
         for wide in wides:
             starts, nodes = np.concatenate([starts, starts[-1] + wide.starts[1:]]), np.concatenate([nodes, wide.nodes])
-        self.wiring = Wiring(starts, nodes, _starts(form.sizes[nodes]), form.offsets.astype(np.intp), entries)
+        self.wiring = Wiring(starts, nodes, starts_of(form.sizes[nodes]), form.offsets, entries)
         self._group_bounds = np.searchsorted(self.founders, bounds)
         self._least_cycles = len(nodes) - form.node_count - (len(starts) - 1)
 
@@ -68,11 +67,11 @@ class Graph:
         """Node n's factors are `factors[starts[n]:starts[n + 1]]`."""
         starts, nodes = self.wiring.starts, self.wiring.nodes
         factors = np.repeat(np.arange(len(starts) - 1), np.diff(starts))
-        return _starts(self.degrees), factors[np.argsort(nodes, kind="stable")]
+        return starts_of(self.degrees), factors[np.argsort(nodes, kind="stable")]
 
     @cached_property
     def degrees(self) -> Integers:
-        return np.bincount(self.wiring.nodes, minlength=self.form.node_count)
+        return np.bincount(self.wiring.nodes, minlength=self.node_count)
 
     @cached_property
     def message_states(self) -> Integers:
@@ -94,7 +93,7 @@ class Graph:
     @property
     def is_code(self) -> bool:
         """Only parity checks, with so many cycles that beliefs which satisfy them go on to certainty."""
-        return not self.table_count + self.count_count and self._has_cycles(max(CODE_CYCLES, self.form.node_count // 4))
+        return not self.table_count + self.count_count and self._has_cycles(max(CODE_CYCLES, self.node_count // 4))
 
     @cached_property
     def schedule(self) -> Integers:
@@ -111,20 +110,9 @@ class Graph:
         """The nodes, factor by factor, so that each decision is next to earlier ones."""
         starts, nodes = self.wiring.starts, self.wiring.nodes
         ranks = np.argsort(self._traversal[0]) if self.is_forest else np.arange(len(starts) - 1)
-        earliest = np.full(self.form.node_count, len(starts))
+        earliest = np.full(self.node_count, len(starts))
         np.minimum.at(earliest, nodes, np.repeat(ranks, np.diff(starts)))
         return np.argsort(earliest, kind="stable")
-
-
-def _starts(lengths: Sequence[int] | Integers) -> Integers:
-    starts = np.zeros(len(lengths) + 1, np.intp)
-    np.cumsum(lengths, out=starts[1:], dtype=np.intp)
-    return starts
-
-
-def _flatten(scopes: list[Scope]) -> tuple[Integers, Integers]:
-    arities = np.repeat(np.array([len(scope) for scope in scopes], np.intp), [len(scope[0]) for scope in scopes])
-    return _starts(arities), np.concatenate([np.zeros(0, np.intp), *(np.stack(scope, 1).ravel() for scope in scopes)])
 
 
 def _merge(starts: Integers, nodes: Integers, sizes: Integers) -> tuple[Integers, ...]:
@@ -138,7 +126,7 @@ def _merge(starts: Integers, nodes: Integers, sizes: Integers) -> tuple[Integers
         _find_hosts(starts, nodes, sizes, hosts, arities, entries, spans, links, latest, marks, degrees)
     founders = np.flatnonzero(arities)
     numbers = np.cumsum(arities > 0) - 1
-    return numbers[hosts], founders, _starts(arities[founders]), spans[spans >= 0], entries[founders]
+    return numbers[hosts], founders, starts_of(arities[founders]), spans[spans >= 0], entries[founders]
 
 
 @borrowing

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from fgdsl.arrays import Array, Floats, Integers, Mask
+from fgdsl.kernels import borrowing
 from fgdsl.regions.discrete.form import Options
 from fgdsl.regions.discrete.loopy.logs import Logs
 from fgdsl.regions.discrete.loopy.odds import Odds
-from fgdsl.regions.discrete.semiring import borrowing
 
 Messages = Logs | Odds
 

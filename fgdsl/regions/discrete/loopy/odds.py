@@ -12,10 +12,10 @@ from typing import NamedTuple
 import numpy as np
 
 from fgdsl.arrays import Array, Floats, Integers, Mask
+from fgdsl.kernels import borrowing, nested
 from fgdsl.regions.discrete.loopy.graph import Graph
 from fgdsl.regions.discrete.loopy.logs import WARM_FLOOR, Logs
 from fgdsl.regions.discrete.loopy.weights import Weights
-from fgdsl.regions.discrete.semiring import borrowing, nested
 
 WIDEST_CHECK = 256  # a check's unscaled sums reach 2^degree
 LAYER_EDGES = 768  # so that a layer's working arrays stay in the first cache
@@ -46,11 +46,11 @@ def layers_of(graph: Graph) -> Layers | None:
     """None if the graph needs logs. A forest is quicker in logs, whose schedule solves it in one iteration."""
     starts, nodes, pairs = graph.wiring.starts, graph.wiring.nodes, graph.table_count
     degrees = np.diff(starts)
-    suited = not graph.count_count and (graph.form.sizes == 2).all() and (degrees[:pairs] == 2).all()
+    suited = not graph.count_count and (graph.sizes == 2).all() and (degrees[:pairs] == 2).all()
     if not suited or graph.is_forest or degrees.max() > WIDEST_CHECK:
         return None
     levels = np.empty(len(degrees), np.intp)
-    _levels(starts, nodes, pairs, levels, *np.zeros((2, graph.form.node_count), np.intp))
+    _levels(starts, nodes, pairs, levels, *np.zeros((2, graph.node_count), np.intp))
     keys = levels * (WIDEST_CHECK + 1) + degrees
     factors = np.argsort(keys, kind="stable")
     keys, degrees = keys[factors], degrees[factors]
@@ -65,7 +65,7 @@ class Odds:
     """The messages of some copies."""
 
     def __init__(self, weights: Weights, layers: Layers, messages: Floats | None = None) -> None:
-        self.weights, self.layers, self.maximise = weights, layers, weights.graph.form.task == "max"
+        self.weights, self.layers, self.maximise = weights, layers, weights.form.task == "max"
         count, pairs, evidence = len(weights.copies), layers.pair_count, weights.evidence
         logs, places = weights.tables
         with np.errstate(all="ignore"):  # what is out of range escapes

@@ -16,13 +16,23 @@ from numpy.random import Generator
 from fgdsl.arrays import MEMORY_LIMIT, Floats, Integers
 from fgdsl.errors import InferenceError
 from fgdsl.kernels import CORES, split
-from fgdsl.regions.discrete.form import LOOPY_MAXIMUM, LOOPY_SUM, Block, Form, Impossible, Options, draw_states, tally
+from fgdsl.regions.discrete.form import (
+    LOOPY_MAXIMUM,
+    LOOPY_SUM,
+    Block,
+    Form,
+    Impossible,
+    Options,
+    draw_states,
+    for_kernels,
+    tally,
+)
 from fgdsl.regions.discrete.loopy.decoding import decode
 from fgdsl.regions.discrete.loopy.graph import Graph
 from fgdsl.regions.discrete.loopy.iteration import Messages, iterate
 from fgdsl.regions.discrete.loopy.logs import Logs
 from fgdsl.regions.discrete.loopy.odds import Odds, layers_of
-from fgdsl.regions.discrete.loopy.weights import Weights, for_kernels
+from fgdsl.regions.discrete.loopy.weights import Weights
 
 CHUNK_NUMBERS = 400_000
 THREAD_NUMBERS = 50_000  # less work is not worth a second thread
@@ -38,12 +48,12 @@ class Run(NamedTuple):
 
 class Solver:
     def __init__(self, form: Form) -> None:
-        self.form, self.graph = form, Graph(form)
+        self.form, self.graph = form, form.memory.structural("graph", Graph, form)
         counts = f", with {self.graph.count_count} counts" * bool(form.counts)
         self.summary = (
             f"loopy belief propagation on {self.graph.table_count} tables and {self.graph.check_count} checks{counts}"
         )
-        self.layers = layers_of(self.graph)
+        self.layers = form.memory.structural("layers", layers_of, self.graph)
         wiring = self.graph.wiring
         if (size := 8 * wiring.slots[-1]) > MEMORY_LIMIT:
             raise InferenceError(f"the messages of belief propagation are too large for memory: {size / 2**30:.1f} GiB")
@@ -54,7 +64,7 @@ class Solver:
         self.latest: dict[int, list[Run]] = {}  # by chunk, for a warm start
 
     def solve(self, options: Options, sites: Sequence[Block]) -> Solution:
-        solution = Solution(self, options, [for_kernels(block) for block in (*self.form.tables, *sites)])
+        solution = Solution(self, options, [_for_kernels(block) for block in (*self.form.tables, *sites)])
         if not self.graph.is_code:  # a decoded frame would never let go of its word
             self.latest = solution.runs
         return solution
@@ -91,14 +101,16 @@ class Solution:
         self.approximations: tuple[str, ...] = (LOOPY_MAXIMUM if form.task == "max" else LOOPY_SUM,)
 
     def _solve(self, chunk: int, earlier: list[Run] | None) -> list[Run]:
-        weights = Weights(self._graph, self._blocks, self._chunks[chunk])
+        weights = Weights(self._form, self._graph, self._blocks, self._chunks[chunk])
         if earlier and len(earlier) == 1 and len(earlier[0].messages.probs) == len(weights.copies):
             messages = earlier[0].messages.restarted(weights)
         else:
             messages = Logs(weights) if self._layers is None else Odds(weights, self._layers)
         runs = [self._run(messages)]
         if messages.escaped.any():
-            runs.append(self._run(Logs(Weights(self._graph, self._blocks, weights.copies[messages.escaped]))))
+            runs.append(
+                self._run(Logs(Weights(self._form, self._graph, self._blocks, weights.copies[messages.escaped])))
+            )
         return [run for run in runs if len(run.valid)]
 
     def _run(self, messages: Messages) -> Run:
@@ -202,6 +214,11 @@ class Solution:
         parts = zip(_by_magnitude(flat_values), _by_magnitude(own), strict=True)
         small, huge, zeros = (np.bincount(flat_places, part)[own_places] - own_part for part, own_part in parts)
         return np.where(zeros > 0, -np.inf, small + huge).reshape(count, -1, self._shape(scope)[-1]).swapaxes(0, 1)
+
+
+def _for_kernels(block: Block) -> Block:
+    nodes, log_weights, which = block
+    return block if len(nodes) > 1 else Block((for_kernels(nodes[0]),), for_kernels(log_weights), for_kernels(which))
 
 
 def _normalised(logs: Floats) -> Floats:

@@ -19,9 +19,9 @@ import numpy as np
 
 from fgdsl.arrays import Array, Floats, Integers
 from fgdsl.kernels import split
+from fgdsl.regions.discrete.form import LOOPY_MAXIMUM, Block, Exact, Form, Options, Solution, Unsuitable, starts_of
 from fgdsl.regions.discrete.loopy import stars_kernels as kernels
 from fgdsl.regions.discrete.loopy.counting import workspace
-from fgdsl.regions.discrete.form import LOOPY_MAXIMUM, Block, Exact, Form, Options, Solution, Unsuitable
 from fgdsl.regions.discrete.loopy.stars_kernels import Messages, Scratch, Stars
 
 MOST_ONES = 32  # that a count may allow
@@ -40,7 +40,7 @@ class Solver:
             raise Unsuitable
         self.form, self.blocks = form, [_contiguous(block) for block in form.tables]
         self.nodes = _frozen(reduce(np.append, (counts.nodes for counts in form.counts)))
-        starts = np.cumsum(np.concatenate([[0], *(np.diff(counts.starts) for counts in form.counts)]))
+        starts = starts_of(np.concatenate([np.diff(counts.starts) for counts in form.counts]))
         tables, odds = self._count_tables(np.diff(starts)), self._odds()
         self.hubs, links, *of_nodes = self._hubs_and_links()
         self.has_leaves, edges = len(self.hubs) < form.node_count, len(self.nodes)
@@ -60,9 +60,9 @@ class Solver:
         solution = _Solution(self, options)
         if solution.log_weight > -np.inf:
             return solution
-        from fgdsl.regions.discrete.loopy import solver as loopy  # which can search; only now are its kernels needed
+        from fgdsl.regions.discrete.loopy import solver  # which can search; only now are its kernels needed
 
-        return loopy.Solver(self.form).solve(options, sites)
+        return solver.Solver(self.form).solve(options, sites)
 
     def log_weight_of(self, states: Array) -> float:
         total = kernels.weigh_counts(self.stars.starts, self.nodes, self.stars.tables, states)
@@ -176,7 +176,7 @@ class _Solution(Exact):
     def _improve(self) -> bool:
         """Flip a hub, or turn one off and flip the best other, while that gains. True if anything did."""
         signs, gains, least = self.signs, self.gains, 1e-14 * self.stars.hard
-        starts = np.concatenate([[0], np.cumsum(self.solver.degrees)])
+        starts = starts_of(self.solver.degrees)
         meetings = np.empty((starts[-1], 3), np.int32)
         kernels.transpose(self.stars, starts[:-1].copy(), meetings)
 

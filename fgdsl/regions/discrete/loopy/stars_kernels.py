@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from fgdsl.arrays import Array, Floats, Integers, Mask
+from fgdsl.kernels import borrowing, nested
 from fgdsl.regions.discrete.loopy.counting import count_messages
-from fgdsl.regions.discrete.semiring import borrowing, nested
 
 
 class Stars(NamedTuple):

@@ -10,10 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from fgdsl.arrays import Array, Floats, Integers
-from fgdsl.kernels import inlined
-from fgdsl.regions.discrete.form import Block
+from fgdsl.kernels import borrowing, nested
+from fgdsl.regions.discrete.form import Block, Form
 from fgdsl.regions.discrete.loopy.graph import Graph, Members, Wiring
-from fgdsl.regions.discrete.semiring import borrowing
 
 
 class Pool(NamedTuple):
@@ -26,18 +25,17 @@ class Pool(NamedTuple):
 class Weights:
     """`blocks` are the form's tables and then its sites. Those of one node are summed into `evidence`."""
 
-    def __init__(self, graph: Graph, blocks: Sequence[Block], copies: Integers) -> None:
-        self.graph, self.blocks, self.copies = graph, blocks, copies
-        form, offsets = graph.form, graph.wiring.offsets
+    def __init__(self, form: Form, graph: Graph, blocks: Sequence[Block], copies: Integers) -> None:
+        self.form, self.graph, self.blocks, self.copies = form, graph, blocks, copies
         self.odd = np.ascontiguousarray(self.own(form.checks.odd), np.uint8)
         self.evidence = self.clamps()
         for nodes, log_weights, which in blocks:
             if len(nodes) == 1:
-                _add_evidence(self.evidence, copies, offsets, nodes[0], log_weights, which)
+                _add_evidence(self.evidence, copies, form.offsets, nodes[0], log_weights, which)
 
     def clamps(self) -> Floats:
         """The observations as log weights of each state."""
-        form = self.graph.form
+        form = self.form
         if form.clamps is None:
             return np.zeros((len(self.copies), form.offsets[-1]))
         observed = np.repeat(form.clamps[self.copies], form.sizes, axis=1)
@@ -63,7 +61,7 @@ class Weights:
                     tables, which = tables[which.ravel()], np.arange(which.size).reshape(which.shape)
                 places[:, rows] = used + size * which
             else:  # a query weighs nothing
-                tables = np.zeros([graph.form.sizes[port[0]] for port in graph.scopes[scope]])
+                tables = np.zeros([graph.sizes[port[0]] for port in graph.scopes[scope]])
                 places[:, rows] = used
             parts.append(tables.ravel())
             used += tables.size
@@ -86,7 +84,7 @@ class Weights:
     @cached_property
     def counts(self) -> Pool:
         """Each counting factor's table."""
-        blocks = self.graph.form.counts
+        blocks = self.form.counts
         rows = len(self.copies) if any(len(block.which) > 1 for block in blocks) else 1
         parts, places = [np.zeros(0)], [np.zeros((rows, 0), np.intp)]
         for _, _, log_weights, which in blocks:
@@ -108,7 +106,7 @@ class Weights:
     def member_beliefs(self, scope: int, cavities: Floats, *, without_own: bool) -> Floats:
         """Log beliefs (K1, ..., Kn, copies, rows), up to a constant per row, from what the nodes tell their factors."""
         graph, rows = self.graph, self.graph.rows[scope]
-        shape = [graph.form.sizes[port[0]] for port in graph.scopes[scope]]
+        shape = [graph.sizes[port[0]] for port in graph.scopes[scope]]
         beliefs = np.full((len(self.copies), rows.stop - rows.start, prod(shape)), -np.inf)
         index = self._index()
         arrays = self.members, self.tables, cavities, beliefs, index, np.empty(len(index))
@@ -117,14 +115,6 @@ class Weights:
 
     def _index(self) -> Integers:
         return np.empty(self.graph.wiring.entries.max(), np.intp)
-
-
-def for_kernels(block: Block) -> Block:
-    """A block of one node in the one layout that `_add_evidence` is compiled for."""
-    if len(block.nodes) > 1:
-        return block
-    nodes, which = (np.require(array, np.intp, ["C", "W"]) for array in (block.nodes[0], block.which))
-    return Block((nodes,), np.require(block.log_weights, np.float64, ["C", "W"]), which)
 
 
 @borrowing
@@ -140,7 +130,7 @@ def _add_evidence(
                 evidence[c, place] += log_weights[state, np.uintp(which[copy, np.uintp(row * step)])]
 
 
-@inlined
+@nested
 def _locate(wiring: Wiring, members: Members, member: int, index: Integers) -> None:
     """For each entry of the member's factor, the member's own entry."""
     host, size = members.hosts[member], 1
