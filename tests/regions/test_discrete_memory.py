@@ -60,6 +60,12 @@ def test_a_fit_plans_once(made, name, options, parts):
     assert made == dict.fromkeys(["layout", *parts], 1)
 
 
+def test_a_region_that_reads_no_parameter_is_planned_before_the_fit():
+    model = fgdsl.parse((MODELS / "hmm.fg").read_text() + "z ~ Normal(m, var=1)")
+    source = model.compile({**EXAMPLES["hmm"](np.random.default_rng(0), 9), "z": 1.0, "m": 0.0}, learn=["m"]).source
+    assert source.index("discrete.plan(") < source.index("def given(")
+
+
 @pytest.mark.parametrize("backend", ["chain", "junction", "loopy"])
 @pytest.mark.parametrize("limit", [0, 1000])
 def test_memory_never_stands_in_for_what_has_changed(monkeypatch, backend, limit):

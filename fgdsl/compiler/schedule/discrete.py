@@ -9,6 +9,7 @@ from fgdsl.compiler.graph.nodes import Node, Site, Table, Tie
 from fgdsl.compiler.schedule.context import Context
 from fgdsl.compiler.schedule.printer import Printer, quoted, tupled
 from fgdsl.compiler.semantics.expressions import Expr
+from fgdsl.compiler.semantics.learned import inputs_in
 
 
 def is_whole(node: Node, port: Expr) -> bool:
@@ -108,6 +109,7 @@ class DiscreteRegion:
         self.parts: list[str] = []
         self.ties: list[Tie] = []
         self.sites: dict[str, str] = {}  # each with the message that it is given
+        self.is_fitted = False  # some table changes from sweep to sweep; if none does, the plan is made before the fit
         self.belief = self.steps.reserve("states_belief")
         self.answers = self.belief if context.method == "messages" else self.steps.reserve("states_chosen")
         for name in variables:
@@ -158,6 +160,9 @@ class DiscreteRegion:
     def add_table(self, node: Table | Tie, weigh: Callable[[Printer], str]) -> Callable[[], str]:
         printer = self.context.printer(node)
         self.ties += [node] if isinstance(node, Tie) else []
+        self.is_fitted |= isinstance(node, Tie) or bool(
+            node.parameters or inputs_in(node.log_weight).intersection(self.context.learned)
+        )
         ports, keywords = (
             self._ports(printer, node.ports),
             f"label={quoted(self._label(node))}{self.context.time(node)}",
@@ -207,7 +212,7 @@ class DiscreteRegion:
 
     def in_turn(self, node: Site, printer: Printer, forward: str, shape: list[str]) -> str:
         """The message to a site from the states chosen last. It sends `forward` once the real unknowns are chosen."""
-        ports = self._ports(printer, node.ports)
+        ports, self.is_fitted = self._ports(printer, node.ports), True
         table = self._add(f"{node.name}_table", f"discrete.table({forward}, {ports}, label={quoted(node.label)})")
         self.context.fitting.remembered[table] = f"[{self.answers}.counts({table})]"
         return self.steps.new(f"{node.name}_back", f"pinning.to_site(sweep.recall({quoted(table)}), {tupled(shape)})")
@@ -230,7 +235,7 @@ class DiscreteRegion:
         ]
         keywords += ["factorize=True"] * any(name in request.factorize for name in self.variables)
         plan = steps.reserve("states_plan")
-        arguments = ", ".join(self.parts + keywords) + context.memory(plan)
+        arguments = ", ".join(self.parts + keywords) + context.memory(plan) * self.is_fitted
         steps.define(plan, f"discrete.plan({arguments})", after=("lengths",))
         given = ", ".join(f"{site}: {message}" for site, message in self.sites.items())
         steps.define(self.belief, f"{plan}.solve(options{f', {{{given}}}' * bool(given)})")

@@ -26,7 +26,7 @@ from fgdsl.regions.discrete.form import (
 class Solver:
     def __init__(self, form: Form) -> None:
         self.form, size = form, next(run.states for run in form.runs if run.length)
-        if form.sites and form.memory.structural("sites meet", _meet, form.sites):
+        if form.sites and form.memory.structural("most sites", _most_sites, form.sites) > 1:
             raise Unsuitable
         self.summary = f"{form.batch * form.node_count} independent elements"
         self.known = np.zeros((size, form.batch, form.node_count))
@@ -83,8 +83,8 @@ class _Solution(Exact):
         return tally(block, self.beliefs.take(block.nodes[0], axis=-1))
 
 
-def _meet(sites: list[Scope]) -> bool:
-    return bool(np.bincount(np.concatenate([scope[0] for scope in sites])).max() > 1)
+def _most_sites(sites: list[Scope]) -> int:
+    return int(np.bincount(np.concatenate([scope[0] for scope in sites])).max())
 
 
 def _add(log_weights: Floats, block: Block) -> None:

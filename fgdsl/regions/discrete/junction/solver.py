@@ -31,7 +31,7 @@ class Solver:
         self.sizes, self.offsets = self.form.sizes, self.form.offsets
         found, clamps = form.memory.structural("cliques", self._cliques, self.sizes), self.form.clamps
         if clamps is not None and (found is None or found.work * form.batch > 2000 * len(self.sizes) + 1e6):
-            observed = (clamps >= 0).all(axis=0)  # these cut the graph
+            observed = clamps.min(axis=0) >= 0  # these cut the graph
             if observed.any():
                 cut = partial(self._cliques, np.where(observed, 1, self.sizes), found)
                 found = form.memory.per_fit("cut cliques", cut, observed) or found
