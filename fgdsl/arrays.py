@@ -16,6 +16,7 @@ Array = NDArray[Any]
 Shape = tuple[int, ...]
 
 MEMORY_LIMIT = 4 << 30  # bytes; a plan that would allocate more is never chosen
+SMALL = 2000  # entries
 
 
 @cache
@@ -35,6 +36,22 @@ def first(mask: Mask) -> Shape:
 def with_rank(array: Array, rank: int) -> Array:
     """`array` with leading axes of length 1 added, up to `rank` axes."""
     return array.reshape((1,) * (rank - array.ndim) + array.shape)
+
+
+def broadcast(array: Array, shape: Shape) -> Array:
+    """`np.broadcast_to` for arrays that are only read. That call takes longer than a small copy."""
+    if array.shape == shape:
+        return array
+    if math.prod(shape) > SMALL:
+        return np.broadcast_to(array, shape)
+    full = np.empty(shape, array.dtype)
+    full[...] = array
+    return full
+
+
+def origins(shape: Shape, full: Shape) -> Integers:
+    """For each entry of an array that is broadcast to `full`, the one that it came from, both in C order."""
+    return broadcast(np.arange(math.prod(shape)).reshape(shape), full).ravel()
 
 
 def summed_to(array: Array, shape: Shape) -> Array:

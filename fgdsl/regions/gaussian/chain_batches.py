@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fgdsl.arrays import Array, Floats, Integers, Shape, with_rank
+from fgdsl.arrays import Array, Floats, Integers, Shape, broadcast, with_rank
 from fgdsl.regions.gaussian.chain_noise import decorrelate, roots
 from fgdsl.regions.gaussian.factors import Definition, Form, Observation, Port, Query
 from fgdsl.regions.gaussian.linear import Linear, Term, Variable, as_linear
@@ -31,7 +31,7 @@ class Driven(Definition):
     root: Floats  # (operations or 1, rows, any)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Batch:
     """Operations of one kind and size. Each forms the rows `weights @ elements[reads] + offsets`.
 
@@ -127,18 +127,19 @@ def _listed(array: Array, plate: Shape, tail: Shape) -> Array:
     array = with_rank(array, len(plate) + len(tail))
     if math.prod(array.shape[: len(plate)]) == 1:
         plate = array.shape[: len(plate)]
-    return _spread(array, (*plate, *tail)).reshape(math.prod(plate), *tail)
+    return broadcast(array, (*plate, *tail)).reshape(math.prod(plate), *tail)
 
 
-def _spread(array: Array, shape: Shape) -> Array:
-    return array if array.shape == shape else np.broadcast_to(array, shape)
+def _for_kernels(array: Array) -> Array:
+    """Kernels are compiled for contiguous, writable arrays only."""
+    return array if array.flags.carray else array.copy()
 
 
 def _side_by_side(parts: list[Array]) -> Array:
     if len(parts) == 1:
         return parts[0]
     count = max(map(len, parts))
-    return np.concatenate([_spread(part, (count, *part.shape[1:])) for part in parts], axis=-1)
+    return np.concatenate([broadcast(part, (count, *part.shape[1:])) for part in parts], axis=-1)
 
 
 def _split_shape(shape: Shape, grouped: bool) -> tuple[Shape, int]:
@@ -170,10 +171,10 @@ def rows_of(kind: int, factor: Factor | None, linear: Linear, grouped: bool, ele
         all_weights.append(weights)
     reads = _side_by_side(all_reads or [np.full((1, 1), NOTHING, np.int32)])
     weights = _side_by_side(all_weights or [np.zeros((1, rows, 1))])
-    if not weights.all():
+    if np.count_nonzero(weights) < weights.size:
         reads = np.where(weights.any(axis=1), reads, np.int32(NOTHING))
     count = math.prod(plate)
-    reads = np.require(_spread(reads, (count, reads.shape[1])), requirements=("C", "W"))
+    reads = _for_kernels(broadcast(reads, (count, reads.shape[1])))
     offsets = _per_row(linear.offset, linear.shape, grouped)
     return Batch(kind, reads, np.empty((count, 0), np.int32), weights, offsets, np.empty((1, rows, 0)), factor)
 
@@ -209,7 +210,7 @@ def _covariances(factor: Definition | Observation) -> Floats:
 def _definition(definition: Definition, noise_query: Query | None, elements: Elements) -> Batch:
     mean, noise = definition.mean, definition.noise
     variable, _, positions = definition.target.terms[0]
-    targets = _spread(elements.numbers(variable, positions[..., 0]), mean.shape)
+    targets = broadcast(elements.numbers(variable, positions[..., 0]), mean.shape)
 
     def lowered(grouped: bool) -> Batch:
         batch = rows_of(DEFINE, definition, mean, grouped, elements)
@@ -219,8 +220,9 @@ def _definition(definition: Definition, noise_query: Query | None, elements: Ele
             root = roots(_covariances(definition))
         else:
             root = np.sqrt(_per_row(noise.spread, mean.shape, grouped))[..., None] * np.eye(batch.rows)
-        own = np.require(targets.reshape(-1, batch.rows), requirements=("C", "W"))
-        return replace(batch, targets=own, noise=root[..., root.any(axis=(0, 1))], noise_query=noise_query)
+        batch.targets = _for_kernels(targets.reshape(-1, batch.rows))
+        batch.noise, batch.noise_query = root.compress(root.any(axis=(0, 1)), axis=2), noise_query
+        return batch
 
     if isinstance(definition, Driven):
         return lowered(grouped=definition.root.shape[1] > 1)
@@ -240,7 +242,8 @@ def _observation(observation: Observation, elements: Elements) -> Batch:
         weights, offsets, variances = decorrelate(weights, offsets, _covariances(observation))
     else:
         variances = _per_row(noise.spread[..., 0] if noise.full else noise.spread, mean.shape, grouped)
-    return replace(batch, weights=weights, offsets=offsets, noise=variances[..., None])
+    batch.weights, batch.offsets, batch.noise = weights, offsets, variances[..., None]
+    return batch
 
 
 def _flat(definitions: list[Batch], elements: Elements) -> list[Batch]:

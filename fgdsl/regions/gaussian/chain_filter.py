@@ -77,16 +77,17 @@ def run(
     tallies = np.zeros(1, TALLY)
     tally, stride, slot_count = tallies[0], stride_for(slots.width), FIRST_SLOT + slots.width
     tally["noiseless"] = noiseless
-    rows, longest = slot_count + slots.width, int(operations.layouts["length"].max())  # new rows are formed apart
+    rows, longest = slot_count + slots.width, max(operations.layouts["length"].tolist())  # new rows are formed apart
     floats = aligned((rows + 6) * stride + rows + longest)
     floats[:] = 0
     integers = np.zeros((4, max(slot_count + 1, longest)), np.int64)
     tilted = int(sites.size > 0 and FLAT in operations.layouts["kind"])
     schedule = sequence, *operations, slots.slot, slots.last_use, slot_count
     _run(*schedule, numbers, sites, times, tape, tallies, floats, integers, stride, tilted)
-    held, state = integers[0, : tally["held"]], np.zeros((slot_count, 1 + tally["sources"]))
-    state[held, 0] = floats[(rows + 6) * stride + held]
-    state[held, 1:] = floats[6 * stride : (rows + 6) * stride].reshape(rows, stride)[held, : tally["sources"]]
+    state = np.zeros((slot_count, 1 + tally["sources"]))
+    if len(held := integers[0, : tally["held"]]):
+        state[held, 0] = floats[(rows + 6) * stride + held]
+        state[held, 1:] = floats[6 * stride : (rows + 6) * stride].reshape(rows, stride)[held, : tally["sources"]]
     return Filtered(tally, state[FIRST_SLOT:, 0], state[FIRST_SLOT:, 1:])
 
 

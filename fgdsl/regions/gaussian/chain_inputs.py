@@ -24,6 +24,8 @@ from fgdsl.regions.gaussian.linear import Linear, Term
 
 def absorb(form: Form) -> Form:
     """The form without the inputs that one noiseless definition alone reads, and nobody asks for."""
+    if len(form.variables) < 2:
+        return form
     readers = Counter(term.variable for factor in factors_of(form) for term in projection_of(factor).terms)
     inputs = {each.target.terms[0].variable: each for each in form.definitions if _is_white(each)}
     definitions, absorbed = list(form.definitions), set()

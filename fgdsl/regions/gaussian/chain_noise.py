@@ -8,6 +8,7 @@ from fgdsl.arrays import Floats
 from fgdsl.kernels import kernel
 
 ROUNDING = 1e-13  # a difference this much smaller than its operands is zero
+MANY = 5000  # weights, from which on it pays to eliminate once for all the operations that share them
 
 
 def roots(covariances: Floats) -> Floats:
@@ -20,11 +21,11 @@ def roots(covariances: Floats) -> Floats:
 def decorrelate(weights: Floats, offsets: Floats, covariances: Floats) -> tuple[Floats, Floats, Floats]:
     """Subtract from each observed row what the rows before it say about its noise. Gives the variances left too."""
     count, rows = offsets.shape
-    if count > 1 and len(weights) == len(covariances) == 1 and _gaps_are_whole(offsets):
+    if count * weights[0].size > MANY and len(weights) == len(covariances) == 1 and _gaps_are_whole(offsets):
         both, _, variances = decorrelate(np.dstack([weights, np.eye(rows)[None]]), np.zeros((1, rows)), covariances)
         if variances.all():  # otherwise an offset that cancels must be an exact zero
             return both[:, :, :-rows], offsets @ both[0, :, -rows:].T, variances
-    weights = np.array(np.broadcast_to(weights, (count, *weights.shape[1:])), order="C")
+    weights = weights.repeat(count // len(weights), axis=0)
     offsets, variances = np.array(offsets, order="C"), np.ones(offsets.shape)
     _eliminate(np.array(covariances, order="C"), weights, offsets, variances, np.empty((rows, rows)))
     return weights, offsets, variances

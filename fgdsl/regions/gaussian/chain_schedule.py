@@ -40,7 +40,7 @@ class Slots(NamedTuple):
 
 
 def pack(batches: list[Batch]) -> Operations:
-    owners = np.concatenate([np.full(len(batch), n, np.uint16) for n, batch in enumerate(batches)])
+    owners = np.arange(len(batches), dtype=np.uint16).repeat(list(map(len, batches)))
     links = np.concatenate([array.ravel() for batch in batches for array in (batch.reads, batch.targets)])
     return Operations(layouts(batches), owners, links)
 
@@ -62,8 +62,8 @@ def layouts(batches: list[Batch]) -> Array:
             record += place("links", len(array), array.size // len(array))
         for array in batch.weights, batch.offsets, batch.noise:
             record += place("numbers", len(array), array.size // len(array))
-        record += place("results", len(batch), result_sizes(batch)[0])
-        record += place("covariances", len(batch), result_sizes(batch)[1])
+        for pool, size in zip(("results", "covariances"), result_sizes(batch), strict=True):
+            record += place(pool, len(batch), size)
         records.append(tuple(record))
         first += len(batch)
     return np.array(records, LAYOUT)

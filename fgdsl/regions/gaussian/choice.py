@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection
+from functools import cache
 from importlib import import_module
 from typing import Any, Protocol
 
@@ -51,6 +52,7 @@ def choose(form: Form, factorize: Collection[str], filtering: bool, backend: str
     return best, "as it is the cheapest exact one"
 
 
+@cache
 def _module(backend: str) -> Any:
     return import_module(f"fgdsl.regions.gaussian.{backend}")
 
@@ -58,7 +60,7 @@ def _module(backend: str) -> Any:
 def _insisting(backend: str, form: Form, otherwise: str, **options: bool) -> PricedSolver:
     solver = _module(backend).prepare(form, math.inf, **options)
     if solver is None:
-        raise InferenceError(f"{', '.join(variable.name for variable in form.variables)}: these {otherwise}")
+        raise InferenceError(f"{form.names}: these {otherwise}")
     return solver
 
 

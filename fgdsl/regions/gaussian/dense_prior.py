@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import blas, lapack
 
-from fgdsl.arrays import Array, Floats, Integers, Mask, Shape
+from fgdsl.arrays import Floats, Integers, Mask, Shape, broadcast, origins
 from fgdsl.errors import InferenceError
 from fgdsl.regions.gaussian.dense_joint import LOG_TWO_PI, Joint
 from fgdsl.regions.gaussian.dense_rows import Design
@@ -29,60 +29,43 @@ class Prior(NamedTuple):
 
 def prior(form: Form) -> Prior:
     size = form.size
-    targets = [_targets(definition, form) for definition in form.definitions]
-    is_flat = np.zeros(size, bool)
-    for variable, start in form.starts.items():
-        is_flat[start : start + variable.size] = variable.flat
-    for target in targets:
-        is_flat[target] = False
-    (flat,) = is_flat.nonzero()
-    columns = np.zeros((size, size + 2))  # the mean, the hidden deviation, and the root
-    columns[flat, np.arange(2, 2 + len(flat))] = 1
-    used = 2 + len(flat)
-    for definition, target in zip(form.definitions, targets, strict=True):
-        columns[target, 0] = _flat(definition.mean.offset, definition.target.shape)
+    columns, flat = np.zeros((size, size + 2)), 0  # the mean, the hidden deviation, and the root
+    if form.has_flat:
+        (undefined,) = form.flat_unknowns().nonzero()
+        flat = len(undefined)
+        columns[undefined, np.arange(2, 2 + flat)] = 1
+    used = 2 + flat
+    for definition in form.definitions:
+        target = form.targets(definition)
+        columns[target, 0] = broadcast(definition.mean.offset, definition.target.shape).ravel()
         used = _add_noise(columns, used, target, definition.noise, definition.target.shape)
     columns = _propagated(columns[:, :used], form)
     root = np.ascontiguousarray(columns[:, 2:])
     diagonal = root.shape == (size, size) and np.count_nonzero(root) == np.count_nonzero(root.diagonal())
-    joint = Joint(columns[:, 0].copy(), root, 0.0, len(flat), root.diagonal() if diagonal else None)
+    joint = Joint(columns[:, 0].copy(), root, 0.0, flat, root.diagonal() if diagonal else None)
     return Prior(joint, abs(columns[:, 1]))
 
 
 def response(form: Form, definition: Definition) -> Floats:
     """How all unknowns move with each entry of a definition's mean: (unknowns, entries)."""
-    own = _targets(definition, form)
+    own = form.targets(definition)
     columns = np.zeros((form.size, len(own)))
     columns[own, np.arange(len(own))] = 1
     return _propagated(columns, form)
 
 
-def _flat(values: Array, shape: Shape) -> Array:
-    """Broadcast and raveled."""
-    full = np.empty(shape, values.dtype)
-    full[...] = values
-    return full.ravel()
-
-
-def _targets(definition: Definition, form: Form) -> Integers:
-    ((variable, _, positions),) = definition.target.terms
-    return _flat(positions[..., 0], definition.target.shape) + form.starts[variable]
-
-
 def _add_noise(columns: Floats, used: int, target: Integers, noise: Noise, shape: Shape) -> int:
     """Write the noise's root after the `used` columns, and return how many are used then."""
     if not noise.full:
-        deviations = _flat(np.sqrt(noise.spread), shape)
+        deviations = broadcast(np.sqrt(noise.spread), shape).ravel()
         (noisy,) = deviations.nonzero()
         columns[target[noisy], np.arange(used, used + len(noisy))] = deviations[noisy]
         return used + len(noisy)
     if not len(target):
         return used
-    roots = {index: _pivoted_root(noise.spread[index]) for index in np.ndindex(noise.spread.shape[:-2])}
-    keys = _flat(np.arange(len(roots)).reshape(noise.spread.shape[:-2]), shape[:-1])
-    distinct = list(roots.values())
-    for vector, key in zip(target.reshape(-1, shape[-1]), keys, strict=True):
-        root, hidden = distinct[key]
+    roots = list(map(_pivoted_root, noise.spread.reshape(-1, *noise.spread.shape[-2:])))
+    for vector, key in zip(target.reshape(-1, shape[-1]), origins(noise.spread.shape[:-2], shape[:-1]), strict=True):
+        root, hidden = roots[key]
         columns[vector, 1], columns[vector, used : used + root.shape[1]] = hidden, root
         used += root.shape[1]
     return used
@@ -105,7 +88,7 @@ def _propagated(columns: Floats, form: Form) -> Floats:
         return columns
     gains = np.zeros((form.size, form.size))
     for definition in dependent:
-        gains[_targets(definition, form)] = Design(definition.mean, form).block(slice(None)).matrix(form.size)
+        gains[form.targets(definition)] = Design(definition.mean, form).block(slice(None)).matrix(form.size)
     order = _parents_first(gains != 0)
     ordered = -gains[np.ix_(order, order)]
     columns[order] = blas.dtrsm(1.0, ordered, columns[order], lower=1, diag=1)  # LAPACK would wake threads at any size

@@ -44,7 +44,7 @@ class FactorisedSolver:
         self._bind(form)
         self.prior = Prior.of(self.rows, self.everything.matrix)
         self.detail = f"{self.rows.size:,} unknowns, {self.everything.matrix.nnz:,} messages"
-        names = ", ".join(variable.name for variable in form.variables)
+        names = form.names
         reason = "as factorize= asks" if independent else "since their joint posterior is too costly"
         self.approximation = (
             f"The elements of {names} are treated as independent, {reason}: variances are approximate, and usually too"
@@ -103,7 +103,7 @@ class FactorisedBelief:
         messages = start.messages if start else first_messages(matrix, self._weights)
         messages = messages.swept(self._weights, solver.first_port)
         self._system = System(matrix, self._weights, rows.constraints, solver.prior, messages.precision.copy())
-        if start is None and rows.has_flat and self._system.is_singular(STEPS * solver.max_iterations):
+        if start is None and rows.form.has_flat and self._system.is_singular(STEPS * solver.max_iterations):
             raise Improper
         mean = start.mean if start else np.zeros(rows.size)
         mean, _ = self._system.improved(mean, self._pulls, 4 * STEPS, reduction=REDUCTION)

@@ -8,7 +8,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from fgdsl.arrays import Array, Floats, Integers
+from fgdsl.arrays import Array, Floats, Integers, Mask, broadcast
 from fgdsl.regions.gaussian.linear import Linear, Variable, as_linear
 from fgdsl.rules.normal import Noise
 
@@ -74,6 +74,26 @@ class Form:
     def size(self) -> int:
         return sum(variable.size for variable in self.variables)
 
+    @property
+    def has_flat(self) -> bool:
+        return any(variable.flat for variable in self.variables)
+
+    @property
+    def names(self) -> str:
+        return ", ".join(variable.name for variable in self.variables)
+
+    def targets(self, definition: Definition) -> Integers:
+        """The numbers of the unknowns that it defines."""
+        ((variable, _, positions),) = definition.target.terms
+        return broadcast(positions[..., 0], definition.target.shape).ravel() + self.starts[variable]
+
+    def flat_unknowns(self) -> Mask:
+        """The elements of flat variables that have no definition."""
+        flat = np.array([v.flat for v in self.variables], bool).repeat([v.size for v in self.variables])
+        for definition in self.definitions:
+            flat[self.targets(definition)] = False
+        return flat
+
 
 def define(target: Linear, mean: Linear | Array | float, noise: Noise) -> Definition:
     return Definition(target, as_linear(mean).broadcast(target.shape), noise)
@@ -83,7 +103,7 @@ def observe(
     value: Array | float, mean: Linear | Array | float, noise: Noise, label: str, time: Integers | None = None
 ) -> Observation:
     mean = as_linear(mean).broadcast(np.shape(value))
-    return Observation(np.broadcast_to(np.asarray(value, dtype=float), mean.shape), mean, noise, label, time)
+    return Observation(broadcast(np.asarray(value, dtype=float), mean.shape), mean, noise, label, time)
 
 
 def port(projection: Linear, label: str, time: Integers | None = None) -> Port:

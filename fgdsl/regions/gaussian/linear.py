@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from fgdsl.arrays import Array, Floats, Integers, Shape, with_rank
+from fgdsl.arrays import Array, Floats, Integers, Shape, broadcast, with_rank
 from fgdsl.tracing import Traced, floats, plain
+
+_NO_BYTES = np.dtype([])  # for arrays that are only a shape
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,13 +57,14 @@ class Linear(NDArrayOperatorsMixin):
 
     def __getitem__(self, key: Any) -> Linear:
         subscripts = _spelled_out(key, len(self.shape))
-        shape = np.broadcast_to(False, self.shape)[subscripts].shape
+        shape = np.empty(self.shape, _NO_BYTES)[subscripts].shape
         terms = tuple(Term(v, _take(c, subscripts), _take(p, subscripts)) for v, c, p in self.terms)
         return Linear(shape, terms, _take(self.offset, subscripts))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        if any(hasattr(x, "__array_ufunc__") and not isinstance(x, Linear | np.ndarray | Traced) for x in inputs):
-            return NotImplemented
+        for x in inputs:
+            if not isinstance(x, (Linear, np.ndarray, Traced)) and hasattr(x, "__array_ufunc__"):
+                return NotImplemented
         return _UFUNCS[ufunc](*inputs) if method == "__call__" and ufunc in _UFUNCS else NotImplemented
 
     def broadcast(self, shape: Shape) -> Linear:
@@ -70,14 +73,15 @@ class Linear(NDArrayOperatorsMixin):
             return self
         if self.shape != shape[len(shape) - len(self.shape) :]:
             shape = np.broadcast_shapes(self.shape, shape)
-        rank = len(shape)
+        if (rank := len(shape)) == len(self.shape):
+            return Linear(shape, self.terms, self.offset)
         terms = tuple(Term(v, with_rank(c, rank + 1), with_rank(p, rank + 1)) for v, c, p in self.terms)
         return Linear(shape, terms, with_rank(self.offset, rank))
 
     def swapaxes(self, one: int, other: int) -> Linear:
         axes = one % len(self.shape), other % len(self.shape)
         terms = tuple(Term(v, c.swapaxes(*axes), p.swapaxes(*axes)) for v, c, p in self.terms)
-        return Linear(np.broadcast_to(False, self.shape).swapaxes(*axes).shape, terms, self.offset.swapaxes(*axes))
+        return Linear(np.empty(self.shape, _NO_BYTES).swapaxes(*axes).shape, terms, self.offset.swapaxes(*axes))
 
     def compact(self, axes: int = 0) -> Linear:
         """With length 1 along every axis on which it does not vary, except for the last `axes`."""
@@ -126,6 +130,8 @@ def stack(items: Sequence[Linear | Array | float], axis: int = -1) -> Linear:
 
 def _spelled_out(key: Any, rank: int) -> tuple[Any, ...]:
     """A subscript with exactly one entry per axis, besides `None`s."""
+    if not isinstance(key, tuple) and key is not None and key is not ...:
+        return (key, *[slice(None)] * (rank - 1))
     entries = list(key) if isinstance(key, tuple) else [key]
     rest = [slice(None)] * (rank - sum(entry is not None and entry is not ... for entry in entries))
     gap = next((n for n, entry in enumerate(entries) if entry is ...), len(entries))
@@ -140,8 +146,12 @@ def _take(array: Array, subscripts: tuple[Any, ...]) -> Array:
         if entry is None or next(lengths) != 1:
             key.append(entry)
         else:
-            key.append(slice(None) if isinstance(entry, slice) else np.zeros((1,) * np.ndim(entry), np.intp))
+            key.append(slice(None) if isinstance(entry, slice) else _first(entry))
     return array[(*key, ...)]
+
+
+def _first(entry: Any) -> Any:
+    return 0 if isinstance(entry, int) else np.zeros((1,) * np.ndim(entry), np.intp)
 
 
 def _scaled(coefficients: Floats, factor: Floats) -> Floats:
@@ -184,7 +194,7 @@ def _dot(left: Any, right: Any) -> Linear:
     def along(array: Array) -> Array:
         """An array of a term, at full length along the summed axis."""
         full = (*array.shape[:-2], length, array.shape[-1])
-        return array if array.shape == full else np.broadcast_to(array, full)
+        return broadcast(array, full)
 
     def folded(array: Array) -> Array:
         return along(array).reshape((*array.shape[:-2], length * array.shape[-1]))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
 import numpy as np
@@ -38,21 +38,21 @@ class Plan:
     def __init__(
         self, parts: Sequence[Part], factorize: Collection[str], filtering: bool, backend: str | None, like: Plan | None
     ) -> None:
-        def only(kind: Any) -> list[Any]:
-            return [part for part in parts if isinstance(part, kind)]
-
-        self.ports: tuple[Port, ...] = tuple(only(Port))
+        only: dict[type, list[Any]] = {kind: [] for kind in (Definition, Observation, Potential, Port, Query)}
+        for part in parts:
+            only[type(part)].append(part)
+        self.ports: tuple[Port, ...] = tuple(only[Port])
         self.log_constant = 0.0
         self.fixed_sites: dict[Port, Site] = {}
-        observations = only(Observation) + [each for potential in only(Potential) for each in self._lower(potential)]
-        targets = [definition.target for definition in only(Definition)]
+        observations = only[Observation] + [each for potential in only[Potential] for each in self._lower(potential)]
+        targets = [definition.target for definition in only[Definition]]
         variables = {term.variable: None for linear in (*targets, *map(_read, parts)) for term in linear.terms}
         self.form = Form(
             tuple(variables),
-            tuple(only(Definition)),
+            tuple(only[Definition]),
             tuple(observations),
             (*self.ports, *self.fixed_sites),
-            tuple(only(Query)),
+            tuple(only[Query]),
         )
         self.solver: Any = like.solver.renewed(self.form) if like else None
         self._reason: str = like._reason if like else ""
@@ -75,7 +75,7 @@ class Plan:
 
     @property
     def has_flat(self) -> bool:
-        return any(variable.flat for variable in self.form.variables)
+        return self.form.has_flat
 
     def solve(self, limits: Limits | None = None) -> Solution:
         """The posterior of a plan without ports."""
@@ -98,6 +98,8 @@ class Plan:
         return self.solver.solve({**sites, **self.fixed_sites})
 
     def threads(self) -> AbstractContextManager[Any]:
+        if self.solver.name == "chain" and not self.ports:  # then only kernels run
+            return nullcontext()
         return blas_threads(getattr(self.solver, "cost", math.inf), self.form.size * (self.solver.name == "dense"))
 
     def improper(self) -> InferenceError:
@@ -106,7 +108,7 @@ class Plan:
             return InferenceError(
                 f"the posterior of {flat} is improper: the data leave it unbounded, so give it a prior"
             )
-        names = ", ".join(variable.name for variable in self.form.variables)
+        names = self.form.names
         return InferenceError(f"the posterior of {names} is improper: its factors grow faster than its prior falls")
 
     def _lower(self, potential: Potential) -> Iterator[Observation]:

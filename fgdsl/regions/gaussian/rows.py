@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from fgdsl.arrays import Array, Floats, Integers, Mask, Shape
+from fgdsl.arrays import Array, Floats, Integers, Mask, origins
 from fgdsl.regions.gaussian.belief import Sites
 from fgdsl.regions.gaussian.factors import Definition, Form, Observation, Port
 from fgdsl.regions.gaussian.linear import Linear
@@ -40,10 +40,6 @@ class Rows:
     @property
     def size(self) -> int:
         return len(self.free)
-
-    @property
-    def has_flat(self) -> bool:
-        return any(variable.flat for variable in self.form.variables)
 
     def project(self, linear: Linear) -> Affine:
         return _lowered(linear, self.form).after(self.basis)
@@ -109,15 +105,10 @@ def unpacked(matrix: Matrix) -> tuple[Array, Array, Floats]:
 
 def _present(form: Form) -> Mask:
     """Which unknowns exist: the flat ones and those with a definition."""
-    present = np.repeat([v.flat for v in form.variables], [v.size for v in form.variables]).astype(bool)
+    present = form.flat_unknowns()
     for definition in form.definitions:
-        present[_targets(definition, form)] = True
+        present[form.targets(definition)] = True
     return present
-
-
-def _targets(definition: Definition, form: Form) -> Integers:
-    ((variable, _, positions),) = definition.target.terms
-    return np.broadcast_to(positions[..., 0], definition.target.shape).ravel() + form.starts[variable]
 
 
 def _lowered(linear: Linear, form: Form) -> Affine:
@@ -140,7 +131,7 @@ def _block(factor: Definition | Observation, form: Form) -> _Block:
     shape = factor.mean.shape
     if isinstance(factor, Definition):
         misfit, value = _lowered(factor.mean - factor.target, form), np.zeros(factor.mean.size)
-        targets, label = _targets(factor, form), factor.target.terms[0].variable.name
+        targets, label = form.targets(factor), factor.target.terms[0].variable.name
     else:
         misfit, value = _lowered(factor.mean, form), factor.value.ravel()
         targets, label = np.full(len(value), -1), factor.label
@@ -162,7 +153,7 @@ def _block(factor: Definition | Observation, form: Form) -> _Block:
 def _decorrelated(covariances: Floats, seen: Mask) -> tuple[Matrix, Floats]:
     """A block-diagonal matrix of determinant 1 that makes the seen entries' noise independent, and its variances."""
     length = seen.shape[-1]
-    which = _numbered(covariances.shape[:-2], seen.shape[:-1])
+    which = origins(covariances.shape[:-2], seen.shape[:-1])
     covariances, seen = covariances.reshape(-1, length, length), seen.reshape(-1, length)
     if not seen.all():
         examples, kinds = _distinct([which, *np.packbits(seen, axis=-1).T])
@@ -173,11 +164,6 @@ def _decorrelated(covariances: Floats, seen: Mask) -> tuple[Matrix, Floats]:
     matrix = sparse.bsr_array((mixing[which], blocks[:-1], blocks), shape=(seen.size, seen.size)).tocsr()
     matrix.eliminate_zeros()
     return matrix, variances[which].ravel()
-
-
-def _numbered(shape: Shape, full: Shape) -> Integers:
-    """For each entry of an array broadcast to `full`, where it came from."""
-    return np.broadcast_to(np.arange(math.prod(shape)).reshape(shape), full).ravel()
 
 
 def _distinct(keys: Sequence[Array]) -> tuple[Integers, Integers]:

@@ -123,14 +123,14 @@ class SparseSolver:
 
     def _keeps_digits(self) -> bool:
         """Try it without sites, and keep the result. Flat unknowns may need their sites, so those pass untried."""
-        if self.rows.has_flat and self.rows.form.ports:
+        if self.rows.form.has_flat and self.rows.form.ports:
             return True
         try:
             with suppress(Improper):
                 self._without_sites = copy.copy(self)._belief(self.rows.joined({}))  # no cycle of references
         except Imprecise:
             return False
-        return self._without_sites is not None or self.rows.has_flat
+        return self._without_sites is not None or self.rows.form.has_flat
 
     def solve(self, sites: Sites) -> SparseBelief:
         site = self.rows.joined(sites)
@@ -139,9 +139,9 @@ class SparseSolver:
         try:
             return self._belief(site)
         except Imprecise:
-            if self.rows.has_flat or (site.precision < 0).any():
+            if self.rows.form.has_flat or (site.precision < 0).any():
                 raise Improper from None
-            names = ", ".join(variable.name for variable in self.rows.form.variables)
+            names = self.rows.form.names
             raise InferenceError(f"the variances of {names} are too unequal to solve for: narrow the priors") from None
 
     def _belief(self, site: Site) -> SparseBelief:
