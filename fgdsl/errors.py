@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 
@@ -47,8 +47,25 @@ class ModelError(Error):
         return f"{located}\n{self.hint}" if self.hint else located
 
 
+@dataclass(frozen=True, slots=True)
+class Place:
+    """An element of the data, in a message."""
+
+    name: str
+    position: tuple[int, ...]
+
+    def __str__(self) -> str:
+        return element(self.name, self.position)
+
+
 class DataError(Error):
-    """The data, or a file that holds it, does not fit the model."""
+    """The data, or a file that holds it, does not fit the model. Its `args` are pieces of text, and `Place`s."""
+
+    def __str__(self) -> str:
+        return "".join(map(str, self.args))
+
+    def moved(self, move: Callable[[Place], Place]) -> DataError:
+        return DataError(*(move(piece) if isinstance(piece, Place) else piece for piece in self.args))
 
 
 class InferenceError(Error):
