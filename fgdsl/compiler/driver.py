@@ -16,6 +16,7 @@ from fgdsl.compiler.graph.treatment import treat
 from fgdsl.compiler.graph.unknowns import Unknowns, find_unknowns
 from fgdsl.compiler.schedule.context import Context, Request
 from fgdsl.compiler.schedule.guards import guard_definitions, guard_sizes
+from fgdsl.compiler.schedule.predictions import curved
 from fgdsl.compiler.schedule.scheduler import schedule
 from fgdsl.compiler.schedule.steps import Schedule
 from fgdsl.compiler.semantics.coverage import check_definitions, trimmed_variables
@@ -41,6 +42,7 @@ class Compiled:
     graph: nx.MultiGraph
     schedule: Schedule
     source: str
+    curved: frozenset[frozenset[str]]  # the real unknowns of each function that a tangent has stood for
 
     @property
     def is_stepwise(self) -> bool:
@@ -62,7 +64,8 @@ def compile_model(names: Names, signature: Signature, request: Request, options:
         for group in unsettled:
             guard_definitions(context, group, trimmed)
         steps = write(context, graph, trimmed)
-        return Compiled(model, unknowns, graph, steps, generate(context, steps, open_names, options))
+        source = generate(context, steps, open_names, options)
+        return Compiled(model, unknowns, graph, steps, source, curved(context))
 
     def step_by_step() -> Compiled:
         roles = assign(model, query, request)

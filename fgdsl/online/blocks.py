@@ -23,7 +23,7 @@ from fgdsl.regions.sequential.ending import Ending
 from fgdsl.rules import normal
 from fgdsl.rules.plates import join
 from fgdsl.runtime.options import Options
-from fgdsl.tracing import Statistic, statistic
+from fgdsl.tracing import LOG, LOG_COMPLEMENT, LOG_DET, MEAN, Statistic, statistic
 
 INFER_AGAIN = "Keep the data, append the new rows to it (None where unobserved), and call infer again."
 MOST_JOINT = 1000  # real unknowns that are carried with their covariance
@@ -118,6 +118,10 @@ class ParameterBlock(Block):
         expected = sum(np.sum(message * belief.expected(which)) for which, message in belief.messages.items())
         statistics, messages = tuple(map(tuple, belief.messages)), tuple(belief.messages.values())
         return cls((belief.name,), (places,), True, belief.shape, statistics, messages, -belief.entropy() - expected)
+
+    @property
+    def is_conjugate(self) -> bool:
+        return all(which in (LOG, LOG_COMPLEMENT, LOG_DET, MEAN) for which in self.statistics)
 
     def factors(self, parameter: Any) -> Any:
         """Its log density, traced."""

@@ -46,6 +46,7 @@ class State:
     into: dict[str, str]  # the axis that each subscripts, or whose states it holds
     kept: dict[str, Kept]
     blocks: tuple[Block, ...]
+    curved: frozenset[frozenset[str]] = frozenset()  # as in `Compiled`
 
     @property
     def chain(self) -> ChainBlock | None:

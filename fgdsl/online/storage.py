@@ -25,7 +25,7 @@ _CONTAINERS = {"tuple": tuple, "frozenset": frozenset}
 
 
 def save(path: PathLike, kind: str, content: Any) -> None:
-    """Dataclasses in `content` are stored by their class's name."""
+    """Dataclasses in `content` are stored by their class's name, without the fields that have their defaults."""
     arrays: dict[str, Any] = {}
 
     def plain(value: Any) -> Any:
@@ -35,10 +35,11 @@ def save(path: PathLike, kind: str, content: Any) -> None:
         if isinstance(value, np.ndarray):
             return {"objects": plain(value.ravel().tolist()), "shape": value.shape}
         if is_dataclass(value):
-            return {
-                "record": type(value).__name__,
-                "fields": {f.name: plain(getattr(value, f.name)) for f in fields(value)},
+            own = ((field.name, getattr(value, field.name), field.default) for field in fields(value))
+            kept = {
+                name: plain(item) for name, item, default in own if type(item) is not type(default) or item != default
             }
+            return {"record": type(value).__name__, "fields": kept}
         if isinstance(value, Mapping):
             return {"dict": [[plain(key), plain(item)] for key, item in value.items()]}
         for name, own in _TIMES.items():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Generator, Iterator
+from dataclasses import fields, replace
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,14 @@ from fgdsl.arrays import Floats, Shape
 from fgdsl.errors import InferenceError
 from fgdsl.regions import gaussian
 from fgdsl.regions.gaussian.linear import Linear
-from fgdsl.rules import plates
+from fgdsl.rules import averages, plates
+from fgdsl.rules.distributions import Law
+from fgdsl.rules.messages import Marginal
 from fgdsl.runtime.options import Options
 
 STEP = 1e-6  # of a central difference, relative to the size of its argument
 BEND = 0.3  # how far a function may leave its tangent within one step, beside the change along it
+NEAR = 1e-4  # deviations, over which a prediction's slope is taken
 HALVINGS = 60
 REACHES = (0.1, -0.1, 1.0, -1.0, 2.0, -2.0)  # of the starts, in pairs that lie opposite each other
 
@@ -59,6 +63,18 @@ class Curve:
         return self.is_defined(u + step) and bool(
             bend <= BEND * np.linalg.norm(np.vecdot(np.abs(slopes), np.abs(rows))) + 1e-9 * np.linalg.norm(before)
         )
+
+
+def along_tangent(belief: Marginal, plate: Shape, law: Callable[..., Any], *parameters: Any) -> Law:
+    """`averages.sampled`, with the location of a Normal or certain law replaced by its tangent at the mean."""
+
+    def straight(u: Floats, centre: Floats, *parameters: Any) -> Law:
+        own, near, at = (law(centre + share * (u - centre), *parameters) for share in (1, NEAR, 0))
+        location = fields(own)[0].name
+        near, at = getattr(near, location), getattr(at, location)
+        return replace(own, **{location: at + (near - at) / NEAR})
+
+    return averages.sampled(belief, plate, straight, plates.rows(belief.mean, plate, 1), *parameters)
 
 
 class Loop:

@@ -59,6 +59,21 @@ def counts_states(context: Context, node: Prediction) -> bool:
     )
 
 
+def curved(context: Context) -> frozenset[frozenset[str]]:
+    """The real unknowns of each function that a tangent stands for, in this run or an earlier one."""
+    curves, sequel = getattr(context, "curves", None), context.request.sequel
+    own = (expr.variables & context.unknowns.real for expr in (curves.curves.values() if curves else ()))
+    return frozenset(own).union(sequel.curved if sequel else ())
+
+
+def _follows_tangent(context: Context, node: Prediction) -> bool:
+    """Whether these are rows of a fitted curve. Its Gaussian is straight, so draws would leave a bent ridge."""
+    location = node.law.args[0]
+    has_steps = location.contains(lambda part: is_truth(part) and part.contains(U.__eq__))
+    reads = frozenset().union(*(part.variables for part in node.projections)) & context.unknowns.real
+    return bool(node.plate) and node.law.value in ("Normal", "Certain") and not has_steps and reads in curved(context)
+
+
 def _on_missing_rows(printer: Printer, node: Prediction) -> Printer:
     steps, missing = printer.context.steps, printer.truth(Expr("missing", node.target, shape=node.target.shape))
     if node.target.shape:
@@ -134,6 +149,9 @@ def _over_projections(printer: Printer, drawn: Printer, node: Prediction, reals:
     if node.law.value == "Probit" and node.law.args[0] == U:
         return f"averages.probit({marginal})"
     function = function_of_u(drawn, node.law, shape, name)
+    if several and _follows_tangent(context, node):
+        context.notes.append(f"{name} is predicted along its tangent at the posterior mean.")
+        return f"nonlinear.along_tangent({marginal}, {tupled(shape)}, {function.arguments()})"
     if several:
         return f"averages.sampled({marginal}, {tupled(shape)}, {function.arguments()})"
     arguments = f"{marginal}, {tupled(shape)}, {function.cuts}, {function.arguments()}"

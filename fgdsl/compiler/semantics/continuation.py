@@ -53,7 +53,7 @@ def growth_of(model: TypedModel) -> Growth:
     axes = {*rows, *filter(None, [time])}
     repeated = _repeated(model, axes)
     for relation in repeated:
-        if part := next(relation.value.parts(lambda part: _reaches_across(part, axes)), None):
+        if part := next(relation.value.parts(lambda part: reaches_across(part, axes)), None):
             hint = "Give it as an input, or add the new rows to the data, with missing observations, and infer again."
             message = f"this reads rows of {' and '.join(sorted(axes))} that are not kept, so none can be appended"
             raise ModelError(message, part.span or relation.source.span, hint)
@@ -108,7 +108,7 @@ def _starts_chain(relation: Relation, axes: Collection[str]) -> bool:
     return any(dim.root.name in axes for _, dim in pairs)
 
 
-def _reaches_across(expr: Expr, axes: Collection[str]) -> bool:
+def reaches_across(expr: Expr, axes: Collection[str]) -> bool:
     """Whether it takes in all of an axis, or a place on it that does not move with the index."""
 
     def count(shape: Collection[Dim]) -> int:

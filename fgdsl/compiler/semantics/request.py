@@ -22,6 +22,8 @@ class Sequel:
     grown: tuple[tuple[str, int, int], ...]  # the kept axes that gain elements, with their old and new lengths
     given: frozenset[str]  # the variables that the new data observes
     constrains: bool  # constraints count, as they do in an update and not in a prediction
+    curved: frozenset[frozenset[str]] = frozenset()  # as in `Compiled`
+    not_conjugate: frozenset[str] = frozenset()  # the parameters whose beliefs have left their priors' families
 
     @property
     def axes(self) -> set[str]:
