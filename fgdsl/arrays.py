@@ -33,6 +33,15 @@ def first(mask: Mask) -> Shape:
     return tuple(int(i) for i in np.unravel_index(np.argmax(mask), np.shape(mask)))
 
 
+def largest(values: Array) -> float:
+    """Their maximum, NaN if one is, and 0 if there are none. On short arrays it is far quicker than `max`."""
+    return values.item(values.argmax()) if values.size else 0.0
+
+
+def smallest(values: Array) -> float:
+    return values.item(values.argmin()) if values.size else 0.0
+
+
 def with_rank(array: Array, rank: int) -> Array:
     """`array` with leading axes of length 1 added, up to `rank` axes."""
     return array.reshape((1,) * (rank - array.ndim) + array.shape)

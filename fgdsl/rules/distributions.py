@@ -10,7 +10,7 @@ import numpy as np
 from numpy.random import Generator
 from scipy import special
 
-from fgdsl.arrays import Array, Floats, Shape
+from fgdsl.arrays import Array, Floats, Shape, largest
 from fgdsl.errors import DataError, InferenceError
 from fgdsl.rules import normal, plates
 from fgdsl.tracing import LOG_COMPLEMENT, LOG_DET, Traced, plain, statistic, xlog, xlog_complement
@@ -124,8 +124,8 @@ class Logit(Binary):
     a: Any
 
     def log_density(self, value: Any) -> Floats:
-        against = (1 - 2.0 * value) * self.a
-        if np.max(plain(against), initial=0) < 700:  # beyond it, exp overflows
+        against = (1.0 - 2.0 * value) * self.a
+        if largest(np.asarray(plain(against))) < 700:  # beyond it, exp overflows
             return -np.log1p(np.exp(against))
         return np.minimum(-against, 0) - np.log1p(np.exp(-np.abs(against)))
 

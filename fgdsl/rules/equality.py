@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -16,9 +17,14 @@ CACHED_ENTRIES, THREADED_STRETCHES = 1 << 16, 4
 
 def observed(codes: Integers, states: int) -> Floats:
     """The message from an observation. A missing one, with code -1, weighs all states alike."""
+    return _certainties(states).take(codes, axis=1)
+
+
+@lru_cache(8)
+def _certainties(states: int) -> Floats:
     columns = np.where(np.eye(states, states + 1, dtype=bool), 0.0, -np.inf)
     columns[:, -1] = 0
-    return np.take(columns, codes, axis=1)
+    return columns
 
 
 def collect(messages: Floats, plate: Shape, shape: Shape, key: tuple[Any, ...]) -> Floats:

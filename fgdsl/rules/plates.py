@@ -28,7 +28,8 @@ def rows(value: Any, plate: Shape, axes: int = 0) -> Array:
     """One entry for each turn of the plate, in C order. The last `axes` axes are the value's own."""
     value = np.asarray(value)
     own = value.shape[value.ndim - axes :]
-    return np.broadcast_to(value, plate + own).reshape((math.prod(plate), *own))
+    whole = value if value.shape == plate + own else np.broadcast_to(value, plate + own)
+    return whole.reshape((math.prod(plate), *own))
 
 
 def spread(table: Array, leading: int, plate: Shape) -> Array:
@@ -45,7 +46,7 @@ def where(mask: Mask, *starts: int) -> tuple[Integers, ...]:
 def pick(array: Any, axes: int, *positions: Any, adds: int = 0) -> Any:
     """Subscript the first of an array's own `axes`, turn by turn of its plate. The positions have `adds` own axes."""
     leading = array.shape[: len(array.shape) - axes]
-    turns = (grid[(..., *[None] * adds)] for grid in np.indices(leading, sparse=True))
+    turns = (np.arange(n).reshape((n,) + (1,) * (len(leading) - 1 - a + adds)) for a, n in enumerate(leading))
     return array[(*turns, *positions)]
 
 

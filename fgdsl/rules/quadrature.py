@@ -86,11 +86,12 @@ def _either_side(cuts: Floats, sd: Floats) -> Floats:
 
 @np.errstate(all="ignore")
 def _escalate(integrand: Integrand, fields: int, stages: list[Stage]) -> Floats:
-    first, *dearer = [stage for stage in stages if stage.least <= integrand.size]
-    if 0 < integrand.size <= first.rows:
+    size = integrand.size
+    first, *dearer = [stage for stage in stages if stage.least <= size]
+    if 0 < size <= first.rows:
         results, done = first.rule(integrand)
     else:
-        results, done = np.empty((fields, integrand.size)), np.empty(integrand.size, dtype=bool)
+        results, done = np.empty((fields, size)), np.empty(size, dtype=bool)
         for chunk, part in integrand.chunks(first.rows):
             results[:, chunk], done[chunk] = first.rule(part)
     for rule, count, least in dearer:
@@ -106,10 +107,10 @@ def _escalate(integrand: Integrand, fields: int, stages: list[Stage]) -> Floats:
 
 
 def _hermite_tilt(rule: smooth.Hermite, factor: Integrand) -> tuple[Floats, Mask]:
-    tilted, passed = smooth.hermite_tilt(rule, factor)
+    tilted, passed = smooth.hermite_tilt(rule, factor, uncertain := factor.clearly_uncertain())
     if factor.cuts.size:
         passed &= _clear_of_cuts(factor, tilted[0])
-    if not factor.clearly_uncertain() and len(rows := np.flatnonzero(factor.certain())):
+    if not uncertain and len(rows := np.flatnonzero(factor.certain())):
         point = factor.take(rows)
         tilted[0, rows] = _defined(point.at(point.mean[None]), point, "the factor")
         rough = rows[~np.isfinite(tilted[1:, rows]).all(axis=0) | (tilted[0, rows] == -np.inf)]
@@ -153,6 +154,7 @@ _TILTS = [
         for rule, least in zip(smooth.HERMITES, (FEW_ROWS, FEW_ROWS, 0), strict=True)
     ),
     Stage(bend_tilt, CHUNK),
+    Stage(partial(_hermite_tilt, smooth.FAR_HERMITE)),
     Stage(_grid_tilt),
     Stage(_weightless_tilt),
     Stage(_panel_tilt),

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fgdsl.arrays import Floats, Integers, Mask
+from fgdsl.arrays import Floats, Integers, Mask, smallest
 
 Rows = slice | Integers
 EPSILON = float(np.finfo(float).eps)
@@ -49,7 +49,7 @@ class Integrand(NamedTuple):
 
     def clearly_uncertain(self) -> bool:
         """A quick test that no Gaussian is within `PINPOINT` of a single point."""
-        return self.sd.item(self.sd.argmin()) > PINPOINT * (1 + math.sqrt(self.mean.dot(self.mean)))
+        return smallest(self.sd) > PINPOINT * (1 + math.sqrt(self.mean.dot(self.mean)))
 
     def certain(self) -> Mask:
         """The rows whose Gaussian is a single point in floating point."""

@@ -41,12 +41,14 @@ class Hermite(NamedTuple):
     powers: Floats  # (Q, 2): 1 and x at the nodes
     sums: Floats  # (3 + checks, Q): give the means of 1, x and x² − 1, and the checks
     centre: int  # the node at 0
+    ones: Floats  # one for each check
 
     @staticmethod
     def of(rule: Rule) -> Hermite:
         polynomials = hermite_e.hermevander(rule.nodes, 2)
         sums = np.vstack([polynomials.T * rule.weights, rule.checks])
-        return Hermite(np.array(polynomials[:, :2], dtype=float, order="C"), sums, int(np.abs(rule.nodes).argmin()))
+        powers = np.array(polynomials[:, :2], dtype=float, order="C")
+        return Hermite(powers, sums, int(np.abs(rule.nodes).argmin()), np.ones(len(rule.checks)))
 
 
 def _hermite_rule() -> Rule:
@@ -62,8 +64,8 @@ def _fine_hermite_rule(order: int) -> Rule:
     """Gauss-Hermite nodes, whose interpolating polynomial must all but lack its highest terms."""
     nodes, weights = hermite_e.hermegauss(order)
     weights /= weights.sum()
-    highest = hermite_e.hermevander(nodes, order - 1).T[-3:]
-    return Rule(nodes, weights, highest * weights / np.sqrt(highest**2 @ weights)[:, None] / 1e-7)
+    highest = hermite_e.hermevander(nodes, order - 1).T[-3:] * np.sqrt(weights)
+    return Rule(nodes, weights, highest * np.sqrt(weights) / np.linalg.norm(highest, axis=1, keepdims=True) / 1e-7)
 
 
 def grid_rule(reach: float, points: int) -> Rule:
@@ -88,6 +90,7 @@ def _under_normal(rule: Rule) -> Rule:
 ORDER = 11
 HERMITE = _hermite_rule()
 HERMITES = [Hermite.of(rule) for rule in (HERMITE, _fine_hermite_rule(21), _fine_hermite_rule(41))]
+FAR_HERMITE = Hermite.of(_fine_hermite_rule(101))
 
 REACH = 8.0
 GRID, FINE_GRID = Grid.of(grid_rule(REACH, 65)), Grid.of(grid_rule(REACH, 193))
@@ -103,23 +106,26 @@ DERIVATIVES = [polynomial.polyval(HERMITE.nodes[:-2], polynomial.polyder(np.eye(
 RESCALINGS = 16  # of the stencil, for one row
 
 
-def hermite_tilt(rule: Hermite, factor: Integrand) -> tuple[Floats, Mask]:
-    """For a factor that is smooth on the cavity's scale."""
+def hermite_tilt(rule: Hermite, factor: Integrand, uncertain: bool) -> tuple[Floats, Mask]:
+    """For a factor that is smooth on the cavity's scale. `uncertain` says that no cavity is nearly a point."""
     mean, sd = factor.mean, factor.sd
     values = factor.at(rule.powers.dot(np.array([mean, sd])))
     level = values[rule.centre]
     relative = values - level
     sums = rule.sums.dot(np.expm1(relative, out=relative))
-    excess = sums[0]
-    sums = sums[1:] / (1.0 + excess)
-    shift, sizes = sums[0], np.abs(sums)
-    square, bend, misfit = shift * shift, sizes[1], np.add.reduce(sizes[2:])
-    narrowing, slope = square - sums[1], shift / sd
-    tilted = np.array([level + np.log1p(excess), slope, narrowing / (sd * sd), 1.0 - narrowing])
-    passed = misfit <= np.minimum(1.0, 100.0 * (sizes[0] + bend))
+    excess, sums = sums[0], sums[1:]
+    sums /= 1.0 + excess
+    shift, sizes, tilted = sums[0], np.abs(sums), np.empty((4, len(mean)))
+    square, misfit = shift * shift, rule.ones.dot(sizes[2:])
+    narrowing = square - sums[1]
+    np.add(level, np.log1p(excess), tilted[0])
+    np.divide(shift, sd, slope := tilted[1])
+    np.divide(narrowing, sd * sd, tilted[2])
+    np.subtract(1.0, narrowing, tilted[3])
+    passed = misfit <= np.minimum(1.0, 100.0 * (sizes[0] + sizes[1]))
 
-    faint = square + bend < 1e-6 * (np.abs(level) + np.abs(mean * slope))
-    if not factor.clearly_uncertain():
+    faint = square + sizes[1] < 1e-6 * (np.abs(level) + np.abs(mean * slope))
+    if not uncertain:
         faint |= sd < PINPOINT * (1.0 + np.abs(mean))
     if np.count_nonzero(faint) and len(rows := np.flatnonzero(faint & (misfit <= 1))):
         derivatives, found = _stencil_derivatives(factor.take(rows))

@@ -7,7 +7,7 @@ import math
 import numpy as np
 from scipy.special import log_ndtr, ndtr
 
-from fgdsl.arrays import Floats
+from fgdsl.arrays import Floats, smallest
 from fgdsl.rules.messages import Many, Moments, Tilted
 
 LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
@@ -32,7 +32,7 @@ def tilt(cavity: Moments, log_weights: Floats) -> Tilted:
     mean, var = cavity
     below, above = log_weights[0], log_weights[1]
     log_odds = above - below
-    scale = np.copysign(np.reciprocal(np.sqrt(var)), log_odds)
+    scale = np.copysign(1.0 / np.sqrt(var), log_odds)
     score = mean * scale
     ratio = np.exp(-0.5 * score * score - LOG_ROOT_TWO_PI)
     if isinstance(cavity, Many):
@@ -49,7 +49,7 @@ def tilt(cavity: Moments, log_weights: Floats) -> Tilted:
     ratio /= mass
     narrowing = ratio * (ratio + score)
     tilted = Tilted(np.log(mass) + np.maximum(below, above), ratio * scale, narrowing / var, 1.0 - narrowing)
-    if not mass.size or (mass.item(mass.argmin()) >= SMALL_MASS and math.isfinite(np.vdot(narrowing, narrowing))):
+    if not mass.size or (smallest(mass) >= SMALL_MASS and math.isfinite(np.vdot(narrowing, narrowing))):
         return tilted
     hard = (mass < SMALL_MASS) | ~np.isfinite(narrowing)
     mended = _hard_rows(*(np.broadcast_to(column, hard.shape)[hard] for column in (mean, var, below, above)))

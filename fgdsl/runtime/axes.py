@@ -37,21 +37,22 @@ class Extent:
         self.index: Any = axis.index  # or else the pandas index of the data along it
         self.declared = axis.labels is not None
         self.positional = True  # a plain array along it has an unmistakable order
-        self._exact = None if axis.length is None else (axis.length, f"the model gives it length {axis.length}")
+        self._exact: tuple[int, object] | None = None if axis.length is None else (axis.length, f"the model gives it length {axis.length}")
         self._least = (axis.at_least, f"the model reads position {axis.at_least - 1}")
 
     @property
     def length(self) -> int:
         return (self._exact or self._least)[0]
 
-    def exactly(self, length: int, reason: str) -> None:
+    def exactly(self, length: int, reason: object) -> None:
         if self._exact and self._exact[0] != length:
             raise DataError(f"lengths differ along {self.name}: {reason}, but {self._exact[1]}")
         self._exact = self._exact or (length, reason)
         self._compare()
 
     def at_least(self, length: int, reason: str) -> None:
-        self._least = max(self._least, (length, reason), key=lambda bound: bound[0])
+        if length > self._least[0]:
+            self._least = length, reason
         self._compare()
 
     def _compare(self) -> None:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from fgdsl.arrays import Shape
 from fgdsl.errors import DataError, closest
 from fgdsl.runtime.axes import Axis, Extent, Lengths
 from fgdsl.runtime.columns import Column, Data
@@ -36,11 +37,20 @@ def arranged(fields: Sequence[Field], axes: Mapping[str, Axis], data: Data) -> t
             lengths[field.axes[0]].exactly(len(column.row_lengths), f"{field.name} has {len(column.row_lengths)} rows")
             continue
         for number, axis in enumerate(field.axes[: 1 if isinstance(field, Ragged) else None]):
-            column = columns[field.name] = _aligned(field, column, number, lengths[axis])
-            shape = column.values.shape
-            size = f"length {shape[0]}" if len(shape) == 1 else f"shape {shape}"
-            lengths[axis].exactly(shape[number], f"{field.name} has {size}")
+            if (extent := lengths[axis]).labels is not None:
+                column = columns[field.name] = _aligned(field, column, number, extent)
+            extent.exactly(column.values.shape[number], _Size(field.name, column.values.shape))
     return columns, lengths
+
+
+class _Size(NamedTuple):
+    """A reason that is put into words only for an error."""
+
+    name: str
+    shape: Shape
+
+    def __str__(self) -> str:
+        return f"{self.name} has " + (f"length {self.shape[0]}" if len(self.shape) == 1 else f"shape {self.shape}")
 
 
 def require(data: Data, names: Iterable[str]) -> None:
@@ -152,7 +162,8 @@ def _counted(keys: Any) -> bool:
 def _aligned(field: Field, column: Column, number: int, extent: Extent) -> Column:
     """The column with its axis `number` in the order of the extent's labels."""
     keys = own_keys(column, number)
-    if extent.labels is None or column.aligned or (extent.positional and keys is None):
+    assert extent.labels is not None
+    if column.aligned or (extent.positional and keys is None):
         return column
     if keys is None:
         raise DataError(

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fgdsl.arrays import Array, Floats, Integers, Mask, first
+from fgdsl.arrays import Array, Floats, Integers, Mask, first, largest, smallest
 from fgdsl.errors import DataError, element
 from fgdsl.tracing import Traced
 
@@ -82,12 +82,13 @@ def defined(log_weights: Any, name: str) -> Floats:
 
 
 def _simplex(value: Floats, name: str) -> Floats:
-    require("probability", value, name)
-    totals = value.sum(axis=-1)
-    bad = np.abs(totals - 1) > ROUNDING
-    if bad.any():
-        raise DataError(f"the probabilities in {element(name, first(bad))} sum to {totals[first(bad)]:g}, not to 1")
-    return value / totals[..., None]
+    if not (smallest(value) >= 0 and largest(value) <= 1):
+        require("probability", value, name)
+    totals = np.add.reduce(value, -1, keepdims=True)
+    if max(largest(totals) - 1, 1 - smallest(totals)) > ROUNDING and totals.size:
+        place = first(np.abs(totals[..., 0] - 1) > ROUNDING)
+        raise DataError(f"the probabilities in {element(name, place)} sum to {totals[place][0]:g}, not to 1")
+    return value / totals
 
 
 def _covariance(value: Floats, name: str, definite: bool = False) -> Floats:

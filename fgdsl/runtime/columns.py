@@ -58,7 +58,7 @@ class Data:
             raise DataError(
                 f"data must map names to values, as a dict or a DataFrame does; got {type(source).__name__}"
             )
-        self._source = source
+        self.source = source
         keys = list(source.columns if hasattr(source, "columns") else source.keys())
         self.names: dict[str, Any] = {str(key): key for key in keys}
         if len(self.names) < len(keys):
@@ -78,7 +78,7 @@ class Data:
 
     def raw(self, name: str) -> Any:
         """The value as the user gave it."""
-        return self._source[self.names[name]]
+        return self.source[self.names[name]]
 
     def overlaid(self, columns: Mapping[str, Column]) -> Data:
         data = Data({name: self.raw(name) for name in self.names} | dict(columns))

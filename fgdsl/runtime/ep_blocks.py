@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fgdsl.arrays import keep_freed_memory
+from fgdsl.arrays import keep_freed_memory, smallest
 from fgdsl.regions.gaussian.belief import Belief, Improper, Sites
 from fgdsl.regions.gaussian.dense_running import Running, Visit
 from fgdsl.regions.gaussian.dense_rows import BLOCK_ROWS
@@ -22,9 +22,10 @@ from fgdsl.regions.gaussian.plan import Plan
 from fgdsl.rules.messages import Moments, Site
 from fgdsl.runtime.ep_ledger import Block, Ledger
 from fgdsl.runtime.ep_parallel import Sweeper
-from fgdsl.runtime.ep_sites import matched, smallest, usable
+from fgdsl.runtime.ep_sites import matched, usable
 from fgdsl.runtime.ep_steps import remaining_error
 
+VISIT_ROWS = 2 * BLOCK_ROWS
 FIRST_ROWS = 12  # per unknown, at least, in the smallest sample
 GROWTH = 7  # from one sample to the next
 EASY_SWEEPS = 5  # after a sample that took no more, the next is first given a single sweep
@@ -96,7 +97,7 @@ def _strides(size: int, fewest: int) -> list[int]:
 
 
 def _sweep_once(running: Running, ledger: Ledger) -> Iterator[Block]:
-    parts, last = -(-ledger.size // (2 * BLOCK_ROWS)), None
+    parts, last = -(-ledger.size // VISIT_ROWS), None
     order = sorted(range(parts), key=lambda part: f"{part:b}"[::-1])  # so that sorted data arrives mixed
     stretches = [ledger.stretch(part, parts) for part in order]
     if not ledger.iterations:

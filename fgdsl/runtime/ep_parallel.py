@@ -8,14 +8,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fgdsl.arrays import Floats
+from fgdsl.arrays import Floats, largest, smallest
 from fgdsl.errors import InferenceError
 from fgdsl.regions.gaussian.belief import Belief, Improper
 from fgdsl.regions.gaussian.dense import DenseSolver
 from fgdsl.regions.gaussian.plan import Plan
 from fgdsl.rules.messages import Moments, Site
 from fgdsl.runtime.ep_ledger import Block, Ledger
-from fgdsl.runtime.ep_sites import deviation, is_finite, largest, log_overlap, product, smallest, usable
+from fgdsl.runtime.ep_sites import deviation, is_finite, log_overlap, product, usable
 from fgdsl.runtime.ep_steps import Fallback, Mixer, remaining_error
 
 ROWS = 16384  # handed to the rules at a time

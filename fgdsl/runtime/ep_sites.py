@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from fgdsl.arrays import Floats
+from fgdsl.arrays import Floats, smallest
 from fgdsl.rules.messages import Moments, Site, Tilted
 
 LEAST_PRECISION = 1e-12  # of a robust site, relative to its cavity's
@@ -27,7 +27,11 @@ def matched(cavity: Moments, tilted: Tilted, negative_share: float = 1.0) -> Sit
         precision = np.maximum(precision, least)
     elif negative_share < 1:
         precision = np.maximum(precision, negative_share * precision)
-    return Site(precision, precision * (cavity.mean + cavity.var * tilted.slope) + tilted.slope)
+    weighted_mean = cavity.var * tilted.slope
+    weighted_mean += cavity.mean
+    weighted_mean *= precision
+    weighted_mean += tilted.slope
+    return Site(precision, weighted_mean)
 
 
 def product(cavity: Moments, site: Site) -> Moments:
@@ -41,19 +45,12 @@ def log_overlap(cavity: Moments, site: Site) -> float:
         stretches = (slice(start, start + CACHED_ROWS) for start in range(0, len(cavity.mean), CACHED_ROWS))
         return sum(log_overlap(Moments(*(a[s] for a in cavity)), Site(*(a[s] for a in site))) for s in stretches)
     gain = site.precision * cavity.var
-    slope = (site.weighted_mean - site.precision * cavity.mean) / (1 + gain)
+    slope = site.weighted_mean - site.precision * cavity.mean
+    slope /= 1.0 + gain
     shift = cavity.var * slope
     mean = cavity.mean + shift
-    return float(mean @ (site.weighted_mean - site.precision * mean / 2) - (shift @ slope + np.log1p(gain).sum()) / 2)
-
-
-def largest(values: Floats) -> float:
-    """Their maximum, NaN if one is, and 0 if there are none. On short arrays it is far quicker than `max`."""
-    return values.item(values.argmax()) if len(values) else 0.0
-
-
-def smallest(values: Floats) -> float:
-    return values.item(values.argmin()) if len(values) else 0.0
+    quadratic = mean.dot(site.precision * mean) + shift.dot(slope) + np.add.reduce(np.log1p(gain, out=gain))
+    return float(mean.dot(site.weighted_mean) - quadratic / 2)
 
 
 def is_finite(cavity: Moments) -> bool:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib import import_module
 from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 
-from fgdsl.arrays import Array, Floats, Integers
+from fgdsl.arrays import Array, Floats, Integers, largest
 from fgdsl.errors import Error, InferenceError, closest
 from fgdsl.runtime import report
 from fgdsl.runtime.axes import Along, Lengths
@@ -146,9 +147,9 @@ class Posterior(Result[Any]):
         self.origin: Origin | None = None
         self.draws: dict[str, Array] = {}  # after Gibbs sampling: (chains, draws, ...)
         for name, belief in beliefs.items():
-            if isinstance(belief, Real) and (np.isnan(belief.mean).any() or np.isnan(belief.var).any()):
+            if isinstance(belief, Real) and (math.isnan(largest(belief.mean)) or math.isnan(largest(belief.var))):
                 raise InferenceError(f"{name} has no defined mean and variance; look for values too large to square")
-        if np.isnan(self.log_evidence):
+        if math.isnan(self.log_evidence):
             raise InferenceError("the evidence is undefined; look for values too large to square")
 
     def sample(self, count: int, rng: Any = 0, query: str | Sequence[str] | None = None) -> dict[str, Array]:

@@ -10,7 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
-from fgdsl.arrays import MEMORY_LIMIT, Floats, Integers
+from fgdsl.arrays import MEMORY_LIMIT, Floats, Integers, smallest
 from fgdsl.errors import element
 from fgdsl.regions.gaussian import dense_prior
 from fgdsl.regions.gaussian.belief import Improper, Sites
@@ -170,7 +170,7 @@ def _pieces(sited: Sited) -> Iterable[tuple[Block, Site]]:
 def divided(marginal: Moments, site: Site) -> tuple[Moments, Integers | None]:
     """The cavities, and the rows whose site dominates them, unless every cavity keeps a fair, positive share."""
     share, dominated = 1.0 - site.precision * marginal.var, None
-    if len(share) and not share.item(share.argmin()) >= DOMINATED:
+    if len(share) and not smallest(share) >= DOMINATED:
         dominated = np.flatnonzero(np.abs(share) < DOMINATED)
         share[share == 0] = NO_SHARE
     return Moments((marginal.mean - marginal.var * site.weighted_mean) / share, marginal.var / share), dominated

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import cycle
 from typing import Any
@@ -30,6 +30,17 @@ CALL_FLOPS = 2e6  # and during the extra calls that scattering takes
 _ONES = np.ones(PANEL)
 
 
+class _Recent(list[tuple[Floats, Floats]]):
+    """A function's results for its first argument and for its latest, which are those that recur."""
+
+    def get(self, argument: Floats, function: Callable[[Floats], Floats]) -> Floats:
+        for known, result in self:
+            if known is argument:
+                return result
+        self[1:] = [(argument, result := function(argument))]
+        return result
+
+
 @dataclass(eq=False, slots=True)
 class Block:
     """Row r is offset[r] + Σⱼ shared[j, r]·x[columns[j]] + Σⱼ values[j, r]·x[positions[j, r]]."""
@@ -41,21 +52,21 @@ class Block:
     offset: Floats | None
     scattered: bool  # whether to work through the unknowns' own covariance, entry by entry
     complete: bool  # whether the columns are all the unknowns, in order
-    _at: tuple[Floats, Floats] | None = None  # the first argument, which is the one that recurs, and its result
-    _loadings: tuple[Floats, Floats] | None = None
+    _at: _Recent = field(default_factory=_Recent)
+    _loadings: _Recent = field(default_factory=_Recent)
 
     def is_heavy(self, root: Floats) -> bool:
         return self.shared.shape[1] * root.shape[1] >= HEAVY and len(root) < WIDE and not self.scattered
 
     def at(self, x: Floats) -> Floats:
-        if self._at and self._at[0] is x:
-            return self._at[1]
+        return self._at.get(x, self._evaluated)
+
+    def _evaluated(self, x: Floats) -> Floats:
         total = (x if self.complete else x[self.columns]).dot(self.shared)
         if self.offset is not None:
             total += self.offset
         if len(self.values):
             total += np.einsum("jr,jr->r", self.values, x[self.positions])
-        self._at = self._at or (x, total)
         return total
 
     def moments(self, mean: Floats, root: Floats) -> Moments:
@@ -91,11 +102,7 @@ class Block:
 
     def loadings(self, root: Floats) -> Floats:
         """(rank, rows): how the rows depend on ξ when x = root @ ξ."""
-        if self._loadings and self._loadings[0] is root:
-            return self._loadings[1]
-        loadings = self._projected(root)
-        self._loadings = self._loadings or (root, loadings)
-        return loadings
+        return self._loadings.get(root, self._projected)
 
     def _projected(self, root: Floats) -> Floats:
         if not len(self.values):
@@ -158,7 +165,7 @@ class TiledBlock(Block):
             centres, var = filled()
             if self.offset is not None:
                 centres += self.offset
-            self._at = mean, centres
+            self._at.get(mean, lambda _: centres)
             return Moments(centres, var)
 
         return moments
@@ -275,7 +282,7 @@ def cost_of(linear: Linear, size: int, stride: int = 1) -> tuple[float, bool]:
 
 def gram(rows: Floats, weights: Floats) -> Floats:
     """Σᵣ weights[r]·rows[:, r] rows[:, r]ᵀ, for weights of any sign."""
-    if rows.size < BLOCK_ROWS:
+    if rows.size < BLOCK_ROWS or len(rows) < PANEL // 4:
         return (rows * weights).dot(rows.T)
     if weights.min() >= 0:
         scaled = rows * np.sqrt(weights)
