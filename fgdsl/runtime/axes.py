@@ -37,7 +37,9 @@ class Extent:
         self.index: Any = axis.index  # or else the pandas index of the data along it
         self.declared = axis.labels is not None
         self.positional = True  # a plain array along it has an unmistakable order
-        self._exact: tuple[int, object] | None = None if axis.length is None else (axis.length, f"the model gives it length {axis.length}")
+        self._exact: tuple[int, object] | None = (
+            None if axis.length is None else (axis.length, f"the model gives it length {axis.length}")
+        )
         self._least = (axis.at_least, f"the model reads position {axis.at_least - 1}")
 
     @property

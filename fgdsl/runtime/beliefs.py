@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -52,7 +53,8 @@ class Belief:
     def elements(self, name: str) -> Iterator[tuple[str, Shape]]:
         """The name and position of each element."""
         along = [labels for _, labels in self.axes]
-        for position in np.ndindex(self.shape):
+        for number in range(math.prod(self.shape)):  # np.ndindex would first list every axis
+            position = tuple(map(int, np.unravel_index(number, self.shape)))
             yield element(name, (labels[n] for labels, n in zip(along, position, strict=True))), position
 
 

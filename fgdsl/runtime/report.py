@@ -60,9 +60,9 @@ def _rows(name: str, belief: Real | Discrete) -> Iterator[list[str]]:
     shown = count if count <= MOST_ROWS else FIRST_ROWS
     for label, position in islice(belief.elements(name), shown):
         if isinstance(belief, Real):
-            cells = _rounded(belief.mean[position], math.sqrt(belief.var[position]))
+            cells = _rounded(float(belief.mean[position]), math.sqrt(belief.var[position]))
         else:
-            probs = belief.probs[position]
+            probs = np.asarray(belief.probs[position])
             likeliest = sorted(np.argsort(-probs, kind="stable")[:MOST_STATES])
             shares = "  ".join(f"{printable(plain(belief.states[k]))}: {probs[k]:.4f}" for k in likeliest)
             cells = [shares + "  ..." * (len(probs) > MOST_STATES)]
