@@ -62,15 +62,17 @@ def sample(
     }
     fitted = [name for name in model.variables if name in needed.latent & needed.fitted and name not in given]
     is_alone = not given  # no region was solved jointly
-    for name in (
-        name for name in fitted if name in posterior and (is_alone or model.variables[name].values in FAMILIES)
-    ):
+    lone = [name for name in fitted if name in posterior and (is_alone or model.variables[name].values in FAMILIES)]
+    for name in [name for name in lone if model.variables[name].values != "real"] or lone:
         given[name] = sampling.alone(posterior[name], count, rng)
     reached = set(wanted).union(
         *(r.reads for r in needed.relations if r.name in needed.predicted or r.name not in needed.fitted)
     )
-    if rest := [name for name in fitted if name not in given and name in reached]:
-        given |= _conditional(names, data, given, rest, rng, lengths)
+    while rest := [name for name in fitted if name not in given and name in reached]:
+        apart = [
+            n for k, n in enumerate(rest) if not any(n in r.reads and r.reads & {*rest[:k]} for r in needed.relations)
+        ]
+        given |= _conditional(names, data, given, apart, rng, lengths)
     return _named(_forward(names, data, tuple(wanted), frozenset(given), Draws(count, rng, given, {}), lengths))
 
 

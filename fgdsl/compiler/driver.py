@@ -12,6 +12,7 @@ import networkx as nx
 from fgdsl.compiler.codegen import generate
 from fgdsl.compiler.graph.forney import build_graph
 from fgdsl.compiler.graph.nodes import Node
+from fgdsl.compiler.graph.private import normalised
 from fgdsl.compiler.graph.treatment import treat
 from fgdsl.compiler.graph.unknowns import Unknowns, find_unknowns
 from fgdsl.compiler.schedule.context import Context, Request
@@ -53,6 +54,7 @@ def compile_model(names: Names, signature: Signature, request: Request, options:
     unsettled = [] if request.sequel else check_definitions(names, signature)
     model = type_model(names, signature, request.learn, request.sequel)
     learned, query = kinds_of_learned(model, request.learn), _query(model, request)
+    written, model = model, normalised(model, query, request)
     given = {entry.name for entry in signature}
     open_names = [name for name in (*names.definitions, *names.defaults) if name not in given]
 
@@ -65,7 +67,7 @@ def compile_model(names: Names, signature: Signature, request: Request, options:
             guard_definitions(context, group, trimmed)
         steps = write(context, graph, trimmed)
         source = generate(context, steps, open_names, options)
-        return Compiled(model, unknowns, graph, steps, source, curved(context))
+        return Compiled(written, unknowns, graph, steps, source, curved(context))
 
     def step_by_step() -> Compiled:
         roles = assign(model, query, request)

@@ -43,7 +43,7 @@ class Message:
 def messages(compiled: Compiled, factors: Sequence[Factor]) -> Iterator[Message]:
     """Numbered as `fgdsl explain` numbers them. Steps that only check or arrange data are left out."""
     schedule, variables = compiled.schedule, compiled.model.variables
-    by_statement = {id(factor.statement): factor for factor in factors}
+    by_statement: dict[object, Factor] = {factor.statement.span: factor for factor in factors}
     by_name = {factor.statement.name: factor for factor in factors}
     steps = (entry for item in (*schedule.constants, *schedule.body) for entry in item.flat(0))
     for number, (step, depth) in enumerate(steps, 1):
@@ -51,7 +51,7 @@ def messages(compiled: Compiled, factors: Sequence[Factor]) -> Iterator[Message]
             yield Message(number, f"{step.names[0]}: all messages within the region, solved jointly", depth > 0)
         elif step.names and (match := _MESSAGE.fullmatch(step.names[0])):
             name, role = match[1], match[2]
-            factor = by_name.get(name) if role == "forward" else by_statement.get(id(step.heading))
+            factor = by_name.get(name) if role == "forward" else by_statement.get(getattr(step.heading, "span", None))
             if factor is None:
                 continue
             legend = f"{step.names[0]}: {_MEANINGS[role].format(name)}"

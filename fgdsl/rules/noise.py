@@ -22,6 +22,11 @@ def backward(cavity: Moments, var: Floats | float, tilted: Tilted) -> Tilted:
     return Tilted(tilted.log_weight, tilted.slope, tilted.curvature, shrink)
 
 
+def share(tilted: Tilted, scale: Floats, mean: Floats, var: Floats) -> Moments:
+    """The belief in one term of the noise, which has these moments and is added `scale` times."""
+    return Moments(mean + scale * var * tilted.slope, var * np.maximum(1 - scale**2 * var * tilted.curvature, 0))
+
+
 def posterior(cavity: Moments, tilted: Tilted) -> Moments:
     """The mean and variance of the cavity times the factor."""
     return Moments(cavity.mean + cavity.var * tilted.slope, cavity.var * tilted.shrink)

@@ -109,6 +109,31 @@ class Spelling:
                 self.lines.append(f"{name} in {{{', '.join(map(str, own))}}}")
         self.data = {name: value for name, value in self.data.items() if mentions("\n".join(self.lines), name)}
 
+    def separated(self):
+        """Each vector that one statement defines, with no covariance, is two variables that a name puts together."""
+        for variable in (v for v in self.model.variables if "k" in v.axes and not (v.observed or v.states)):
+            own = [n for n, line in enumerate(self.lines) if re.match(rf"{variable.name}\b", line)]
+            parts = re.fullmatch(r"\w(?:\[([ijt, ]+)\])? ~ Normal\((.*), (var|sd|precision)=(.*)\)", self.lines[own[0]])
+            if len(own) == 1 and parts and not variable.is_leaf and not re.search(r"t[-+]", parts[0]):
+                place = f"[{parts[1]}]" if parts[1] else ""
+                pair = [f"part{variable.name}{k}{place}" for k in (0, 1)]
+                self.lines[own[0]] = f"{variable.name}{place} = [{', '.join(pair)}]"
+                for k, part in enumerate(pair):
+                    mean, spread = (f"({each} * [1, 1])[{k}]" for each in (parts[2], parts[4]))
+                    self.lines.append(f"{part} ~ Normal({mean}, {parts[3]}={spread})")
+
+    def unfolded(self):
+        """Each Normal over a plate is an equation, with standard noise as a variable."""
+        scalars = "".join(v.name for v in self.model.variables if "k" not in v.axes and len(v.name) == 1)
+        for n, line in enumerate(list(self.lines)):
+            parts = re.fullmatch(r"(\w)(\[[ijt, ]+\]) ~ Normal\((.*), (var|sd|precision)=(.*)\)", line)
+            if parts and parts[1] in scalars:
+                sd = {"var": "sqrt({})", "sd": "{}", "precision": "1 / sqrt({})"}[parts[4]].format(parts[5])
+                self.lines[n] = f"{parts[1]}{parts[2]} = {parts[3]} + {sd} * noise{n}{parts[2]}"
+                self.lines.append(f"noise{n}{parts[2]} ~ Normal(0, var=1)")
+        if self.model.chance(0.5):
+            self.queried()
+
     def marked(self):
         """The data, with marks for ragged rows that could be mistaken for a matrix of 0 and 1."""
         data = dict(self.data)
@@ -123,6 +148,7 @@ class Spelling:
 
 
 RESPELLINGS = ["renamed", "reordered", "permuted", "labelled", "split", "rescaled", "queried", "advanced", "sliced"]
+RESPELLINGS += ["unfolded", "separated"]
 
 
 def agree(what, found, expected, scale=1.0):
@@ -136,7 +162,7 @@ def elements(spelling, name, shape, along):
 
 def check_beliefs(spelling, posterior, oracles_for):
     covered = set(spelling.model.seen)
-    for name, belief in posterior.items():
+    for name, belief in (item for item in posterior.items() if not item[0].startswith(("noise", "part"))):
         for position, original in elements(spelling, name, belief.shape, belief.along):
             found = np.asarray(belief.mean)[position], np.asarray(belief.var)[position]
             assert original in oracles_for(original)[0].values, f"{original} is in the result, but has no definition"

@@ -40,6 +40,7 @@ class Variable:
     observed: bool
     is_leaf: bool = False
     is_declared: bool = False
+    has_unit: bool = True  # if it is real
 
 
 def element(name, position):
@@ -459,7 +460,7 @@ class RandomModel:
     def derive(self):
         """A quantity that nothing reads."""
         scope, kind = list(self.pick(SHAPES)), self.pick(["=", "=", ">"])
-        variable = Variable(f"derived{len(self.variables)}", "".join(scope), None, False, is_leaf=True)
+        variable = Variable(f"derived{len(self.variables)}", "".join(scope), None, False, True, has_unit=kind == "=")
         term = self.affine(scope) if self.is_real() else joined("({} * {})", self.score(scope), literal(self.unit))
         term = joined("{} - {}", term, literal(0.12345 * self.unit)) if kind == ">" else term
         subscripts = f"[{', '.join(scope)}]" * bool(scope)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import networkx as nx
 
-from fgdsl.compiler.graph.nodes import Gaussian, Node, Prediction, Site
+from fgdsl.compiler.graph.nodes import Gaussian, Node, Prediction, Site, folded_in
 from fgdsl.compiler.graph.unknowns import Unknowns
 from fgdsl.compiler.semantics.expressions import Expr
 
@@ -21,7 +21,7 @@ def build_graph(factors: Sequence[Node], unknowns: Unknowns) -> nx.MultiGraph:
     builder = _Builder(unknowns)
     for factor in factors:
         builder.add(factor)
-    folded = {factor.blur.source.name for factor in factors if isinstance(factor, Site) and factor.blur}
+    folded = folded_in(factors)
     for name in unknowns.variables:
         if name in unknowns.latent and name not in folded:
             builder.join(name)

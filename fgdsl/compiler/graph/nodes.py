@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from fgdsl.compiler.graph.conjugacy import Uses
 from fgdsl.compiler.semantics.expressions import Expr, Plate
@@ -120,13 +120,21 @@ class Tie(Node):
         return self.uses.powers
 
 
+class Share(NamedTuple):
+    """A variable with these known moments, which a site's projection holds `scale` times."""
+
+    scale: Expr
+    mean: Expr
+    variance: Expr
+
+
 @dataclass(frozen=True, eq=False)
 class Blur:
-    """A Normal variable that only one site reads, folded into that site: variable = projection + noise."""
+    """Normal variables that only one site reads, folded into that site, which then reads projection + noise."""
 
-    source: Statement
-    elements: Expr
+    source: Statement  # of the first of them
     variance: Expr
+    shares: dict[str, Share | None]  # by name; None for a variable that is all of what the site reads
 
 
 @dataclass(frozen=True, eq=False)
@@ -154,6 +162,10 @@ class Site(Node):
     @property
     def discrete(self) -> tuple[Expr, ...]:
         return self.ports
+
+
+def folded_in(nodes: Iterable[Node | None]) -> set[str]:
+    return {name for node in nodes if isinstance(node, Site) and node.blur for name in node.blur.shares}
 
 
 @dataclass(frozen=True, eq=False)

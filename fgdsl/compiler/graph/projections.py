@@ -76,6 +76,40 @@ def _core(affine: Expr, unknowns: Unknowns) -> Expr:
     return affine
 
 
+def times(left: Expr, right: Expr) -> Expr:
+    return ZERO if ZERO in (left, right) else apply("*", left, right)
+
+
+def linear_in(expr: Expr, elements: Expr) -> tuple[Expr, Expr] | None:
+    """The rest and the scalar for which the expression is `rest + scalar * elements`, if there are such."""
+    if expr == elements or elements.variable not in expr.variables:
+        return (ZERO, ONE) if expr == elements else (expr, ZERO)
+    parts = [linear_in(arg, elements) for arg in expr.args] if expr.op in ("+", "-", "neg", "*", "/") else []
+    is_scalar = [not arg.shape and elements.variable not in arg.variables for arg in expr.args]
+    match expr.op, parts:
+        case "+" | "-", [(rest, scale), (other_rest, other_scale)]:
+            return apply(expr.op, rest, other_rest), apply(expr.op, scale, other_scale)
+        case "neg", [(rest, scale)]:
+            return apply("neg", rest), apply("neg", scale)
+        case "*", [(factor, _), (rest, scale)] if is_scalar[0]:
+            return times(factor, rest), times(factor, scale)
+        case "*" | "/", [(rest, scale), (factor, _)] if is_scalar[1]:
+            return rest if rest == ZERO else apply(expr.op, rest, factor), apply(expr.op, scale, factor)
+    return None
+
+
+def variance_of(noise: Expr) -> Expr:
+    """Of a Normal's spread that is no matrix."""
+    spread = noise.args[0]
+    return (
+        spread
+        if noise.value == "var"
+        else apply("^", spread, number(2))
+        if noise.value == "sd"
+        else apply("/", ONE, spread)
+    )
+
+
 def as_vector(expr: Expr, parts: list[Expr]) -> Expr:
     """The expression, with each of these projections as its stretch of the vector U of them all."""
     joined = Expr("bound", value="u", shape=(Dim("u", Span("", 1, 1, 1, "u")),))

@@ -58,6 +58,10 @@ def logarithm(expr: Expr) -> Expr:
         return expr.args[0]
     if expr.op in ("*", "/") and any(logarithm(arg).op != "log" for arg in expr.args):
         return apply("+" if expr.op == "*" else "-", *map(logarithm, expr.args))
+    if expr.op == "^" and expr.args[0].op == "exp":
+        return apply("*", expr.args[1], logarithm(expr.args[0]))
+    if expr.op == "ifelse" and any(logarithm(arg).op != "log" for arg in expr.args[1:]):
+        return expr.with_args(expr.args[0], *map(logarithm, expr.args[1:]))
     return apply("log", expr, span=expr.span)
 
 
@@ -71,9 +75,17 @@ def summands(plate: Plate, log_weight: Expr, unknowns: Unknowns) -> Iterator[tup
         elif unknown and (term.op == "dot" or (term.op == "sum" and len(term.args) == 1)):
             summed = apply("*", *term.args) if term.op == "dot" else term.args[0]
             inner, indices = _extended(plate, summed.shape)
-            yield from summands(inner, subscript(summed, *indices), unknowns)
+            yield from summands(inner, _opened(subscript(summed, *indices)), unknowns)
         else:
             yield plate, term
+
+
+def _opened(expr: Expr) -> Expr:
+    """With each single element of a named expression written out."""
+    array = expr.base
+    if array.op == "over" and len(expr.positions) == len(array.value) and not expr.shape:
+        return array.args[0].replace(dict(zip((index.expr for index in array.value), expr.positions, strict=True)))
+    return expr if expr.op == "over" else expr.with_args(*map(_opened, expr.args))
 
 
 def without_idle_indices(plate: Plate, log_weight: Expr) -> tuple[Plate, Expr]:

@@ -26,6 +26,7 @@ class Unknowns:
     latent: frozenset[str]  # solved for; one with gaps is clamped where it is observed
     predicted: frozenset[str]  # nothing reads them, so they follow from the fit; those with gaps are also evidence
     fitted: frozenset[str] = frozenset()  # the evidence and its ancestors
+    lasting: frozenset[str] = frozenset()  # a later run may read them, so their beliefs must be kept
     sampled: tuple[str, ...] = ()  # what is asked for besides the query, and drawn forwards after the fit
     asked: tuple[str, ...] = ()  # then, what the result holds
     carried: tuple[tuple[str, ...], ...] = ()  # blocks of variables with a belief from the past
@@ -110,9 +111,16 @@ def find_unknowns(model: TypedModel, query: Collection[str], maximise: bool) -> 
         return name not in discrete or any((relation.reads & open_) - discrete for relation in own)
 
     predicted = frozenset(filter(is_predicted, open_))
-    return Unknowns(
-        variables, tuple(relations), tuple(query), frozenset(open_) - predicted, predicted, frozenset(fitted)
-    )
+    left_out = (name for r in model.relations if r.target and r.name not in needed for name in r.reads)
+    lasting = looked_up(model).union(name for name in left_out if not variables[name].dims)
+    latent = frozenset(open_) - predicted
+    return Unknowns(variables, tuple(relations), tuple(query), latent, predicted, frozenset(fitted), lasting)
+
+
+def looked_up(model: TypedModel) -> frozenset[str]:
+    """The variables along an axis that data subscripts, as new rows may too."""
+    axes = {source.into.root for source in model.inputs.values() if source.into}
+    return frozenset(name for name, v in model.variables.items() if any(dim.root in axes for dim in v.dims))
 
 
 class _Expansions:

@@ -256,6 +256,8 @@ class Printer:
                 return self.arrays[expr.value]
             case "input":
                 return context.data[expr.value] + ".positions" * context.model.inputs[expr.value].ragged
+            case "seen":
+                return context.data[expr.value]
             case "variable":
                 return (self.arrays or context.arrays).get(expr.value) or context.data[expr.value]
             case "index":

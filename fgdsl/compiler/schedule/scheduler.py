@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import networkx as nx
 
 from fgdsl.compiler.graph.bends import bends
-from fgdsl.compiler.graph.nodes import Carried, Gaussian, Node, Potential, Prediction, Site, Table, Tie
+from fgdsl.compiler.graph.nodes import Carried, Gaussian, Node, Potential, Prediction, Site, Table, Tie, folded_in
 from fgdsl.compiler.schedule import outputs
 from fgdsl.compiler.schedule.context import Context
 from fgdsl.compiler.schedule.curves import Curves
@@ -76,7 +76,7 @@ def _components(context: Context, graph: nx.MultiGraph) -> Iterator[tuple[list[N
             real.append(part)
     for part in (*real, plain):
         factors = [graph.nodes[node].get("factor") for node in sorted(part, key=order.__getitem__)]
-        found = _variables(graph, part) - {f.blur.source.name for f in factors if isinstance(f, Site) and f.blur}
+        found = _variables(graph, part) - folded_in(factors)
         yield [factor for factor in factors if factor], [name for name in context.arrays if name in found]
 
 
@@ -144,9 +144,9 @@ class _Component:
                 sites.append(SiteSteps(context, node, reals.region_of(node.projection), owner))
         for site in sites:
             site.write_loop()
-            if site.node.blur and site.node.blur.source.name in context.unknowns.query:
+            for name in sorted(folded_in([site.node]).intersection(context.unknowns.query)):
                 context.steps.heading = "Results"
-                self.answers.add_piece(site.node.blur.source.name, "np.s_[...]", site.blurred_marginal())
+                self.answers.add_piece(name, "np.s_[...]", site.blurred_marginal(name))
         for node in self.factors:
             if isinstance(node, Prediction) and context.request.task != "most_probable":
                 self.answers.add_prediction(node, *predict(context, node, reals, self._owner(node)))

@@ -107,9 +107,15 @@ class SiteSteps:
             steps.heading = "Results"
             self.other.forward = steps.add(f"{name}_forward", self._forward(self.final_cavity(), "")[0])
 
-    def blurred_marginal(self) -> str:
-        """The belief in the Normal variable that was folded into this site."""
-        cavity = self.final_cavity()
+    def blurred_marginal(self, name: str) -> str:
+        """The belief in a Normal variable that was folded into this site."""
+        assert self.node.blur
+        cavity, printer = self.final_cavity(), self.printer
+        if share := self.node.blur.shares[name]:
+            parts = ", ".join(
+                per_row(printer, part, printer.shape, f"{name}_{key}") for key, part in share._asdict().items()
+            )
+            return f"predict.folded(noise.share({self._tilt(cavity, '')}, {parts}), {tupled(printer.shape)})"
         moments = f"noise.posterior({cavity}, {self._tilt(cavity, '')})"
         is_stepped = self.node.rule in ("interval", "censored") and not self.other
         details = [self.exact] * bool(self.exact) + (

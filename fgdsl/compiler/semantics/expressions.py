@@ -13,6 +13,7 @@
 | length, turns        |                     | `Dim`, `Index`            | of an axis; of an index in its plate        |
 | integer              | a scalar            | text                      | checked to be a whole number                |
 | missing              | observed elements   |                           | true where there is no observation          |
+| seen                 |                     | a variable's name         | its observations, as an input               |
 | sum, odd             | a vector, mask?     |                           | its sum; its xor                            |
 | subscript            | base, *positions    |                           | each vector of positions adds an axis       |
 | over                 | body                | a plate                   | the array of the body's values on the plate |

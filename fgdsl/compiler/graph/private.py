@@ -1,0 +1,190 @@
+"""Rewrites equations round variables that nothing else reads, so that a model runs alike however it is spelled.
+
+| written                                    | runs as                                          |
+| `e[t] ~ Normal(0, R); y[t] = f + c * e[t]` | `y[t] ~ Normal(f, c^2 * R)`, and e follows from y |
+| `b[t] ~ Bernoulli(p); y[t] = xor(z, b[t])` | a Bernoulli for y, if b is not asked for         |
+| `v[t] = xor(...); constrain v[t] == 0`     | `constrain xor(...) == 0`, and v is that constant |
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+
+from fgdsl.compiler.graph.laws import is_gaussian
+from fgdsl.compiler.graph.projections import is_affine, linear_in, times, variance_of
+from fgdsl.compiler.graph.unknowns import Unknowns, find_unknowns, looked_up
+from fgdsl.compiler.semantics.expressions import ONE, ZERO, Expr, Plate, apply, is_truth, number, subscript
+from fgdsl.compiler.semantics.model import Relation, TypedModel
+from fgdsl.compiler.semantics.request import Request
+from fgdsl.compiler.syntax.tree import Statement
+from fgdsl.message_types import Particles
+
+SHIFTED = ("Normal", "StudentT", "Laplace")  # the laws whose parameters end in a location and a spread
+
+Rewritten = dict[Statement, list[Relation]]
+
+
+def normalised(model: TypedModel, query: Collection[str], request: Request) -> TypedModel:
+    """A mode keeps its noise variables, since it maximises them where this sums them out."""
+    for truth in (r for r in model.relations if r.plate and r.name in model.abbreviations and is_truth(r.value)):
+        if request.task != "filter" and truth in model.relations:  # in a filter, its reader's step may be later
+            model = _with(model, _inlined(truth, model, query))
+    names = _private(model, request)
+    if request.task == "most_probable" or not names:
+        return model
+    unknowns = find_unknowns(model, query, False)
+    for equation in (r for r in unknowns.relations if r.name in unknowns.fitted and _is_equation(r, model)):
+        own = (r for r in unknowns.relations if r.name in names & equation.reads and _is_in_step(r, equation))
+        model = _with(model, next(filter(None, (_solved(equation, noise, unknowns, request) for noise in own)), {}))
+    return model
+
+
+def _with(model: TypedModel, rewritten: Rewritten) -> TypedModel:
+    relations = tuple(new for old in model.relations for new in rewritten.get(old.source, [old]))
+    drawn = {relation.name for relation in relations if relation.kind == "~"}
+    return replace(model, relations=relations, abbreviations=model.abbreviations - drawn)
+
+
+def _restated(relation: Relation, value: Expr) -> Relation:
+    kind = value.value if value.op == "distribution" else "="
+    return replace(relation, kind="=" if kind == "=" else "~", value=value, source=replace(relation.source, kind=kind))
+
+
+def _is_equation(relation: Relation, model: TypedModel) -> bool:
+    """Whether it is an `=` that does more than name an expression."""
+    is_name = relation.name in model.abbreviations and not model.variables[relation.name].observed
+    return relation.kind == "=" and not is_name
+
+
+def _is_plain(elements: Expr | None, plate: Plate) -> bool:
+    return bool(plate) and elements is not None and elements.positions == tuple(index.expr for index in plate)
+
+
+def _inlined(definition: Relation, model: TypedModel, query: Collection[str]) -> Rewritten:
+    """A named truth value need be no unknown if a constraint fixes it, or it only links reals to an observation."""
+    elements, variables = definition.target, model.variables
+    readers = [relation for relation in model.relations if definition.name in relation.reads]
+    if len(readers) != 1 or variables[definition.name].observed or not elements or elements.shape:
+        return {}
+    reader = readers[0]
+    read = set(reader.value.parts(lambda part: part.variable == definition.name))
+    if read != {elements} or reader.plate != definition.plate or not _is_plain(elements, reader.plate):
+        return {}
+    inlined = {reader.source: [replace(reader, value=reader.value.replace({elements: definition.value}))]}
+    fixing = {apply("==", elements, n): n for n in (ZERO, ONE)} | {elements: ONE, apply("not", elements): ZERO}
+    if reader.kind == "constrain" and reader.value in fixing:
+        return inlined | {definition.source: [replace(definition, value=apply("==", fixing[reader.value], ONE))]}
+    is_link = reader.reads == {definition.name} and reader.kind == "~" and variables[reader.name].observed
+    is_of_reals = not any(variables[name].states or name in model.abbreviations for name in definition.reads)
+    return inlined if is_link and is_of_reals and definition.name not in query else {}
+
+
+def _private(model: TypedModel, request: Request) -> set[str]:
+    """Those that one equation reads in the whole model, since a prediction may ask for what this query leaves out."""
+    readers = Counter(name for relation in model.relations for name in relation.reads)
+    definitions = Counter(relation.name for relation in model.relations)
+    named = {*request.factorize, *dict(request.messages)}.union(*(request.sequel.blocks if request.sequel else ()))
+    read = {name for relation in model.relations if _is_equation(relation, model) for name in relation.reads}
+    return {
+        name
+        for name, v in model.variables.items()
+        if name in read - named and readers[name] == definitions[name] == 1 and not (v.observed or v.declared)
+    } - looked_up(model)
+
+
+def _is_in_step(noise: Relation, equation: Relation) -> bool:
+    """Whether each element of the equation has its own element of the noise, under the same subscripts."""
+    assert noise.target and equation.target
+    is_defined = noise.plate == equation.plate or all(index.is_whole for index in noise.plate)
+    is_plain = all(_is_plain(relation.target, equation.plate) for relation in (noise, equation))
+    read = set(equation.value.parts(lambda part: part.variable == noise.name))
+    is_alike = noise.target.rank == equation.target.rank
+    return noise.kind == "~" and is_defined and is_plain and is_alike and read == {noise.target}
+
+
+def _solved(equation: Relation, noise: Relation, unknowns: Unknowns, request: Request) -> Rewritten:
+    assert noise.target and equation.target
+    variable, law, is_asked = unknowns.variables[equation.name], noise.value, noise.name in unknowns.query
+    if variable.values == "binary" and not variable.declared and law.value == "Bernoulli":
+        can_sum = not (is_asked or noise.target.shape) and unknowns.is_known(law)
+        return {equation.source: [_restated(equation, _chance(equation.value, noise))]} if can_sum else {}
+    if variable.states or law.value not in SHIFTED or not (split := linear_in(equation.value, noise.target)):
+        return {}
+    rest, scale = split
+    is_simple = law.value == "Normal" and law.args[1].args[0].rank < 2
+    if not (is_simple or _is_never_zero(scale)):
+        return {}
+    solved = {equation.source: [_restated(equation, _shifted(law, rest, scale, equation.target))]}
+    if not is_asked:
+        return solved
+    if not variable.observed or equation.name in unknowns.latent:  # a region takes a chain's shocks as they are
+        is_linear = is_gaussian(noise, unknowns) and is_affine(equation.value, unknowns)
+        if unknowns.is_tabular(scale) and not (is_linear and request.having(Particles)):
+            return {}
+    elif variable.gaps and not is_simple:
+        return {}
+    others = (replace(noise, plate=plate) for plate in _ends(equation.plate) if noise.plate != equation.plate)
+    return solved | {noise.source: [_residual(equation, noise, rest, scale, unknowns), *others]}
+
+
+def _chance(condition: Expr, noise: Relation) -> Expr:
+    assert noise.target
+    p, (on, off) = noise.value.args[0], (condition.replace({noise.target: value}) for value in (ONE, ZERO))
+    chance = apply("+", apply("*", p, on), apply("*", apply("-", ONE, p), off))
+    return Expr("distribution", chance, value="Bernoulli", span=condition.span)
+
+
+def _is_never_zero(scale: Expr) -> bool:
+    if scale.op in ("neg", "*", "sqrt"):
+        return all(map(_is_never_zero, scale.args))
+    return scale.op == "exp" or (scale.op == "number" and scale != ZERO)
+
+
+def _shifted(law: Expr, rest: Expr, scale: Expr, target: Expr) -> Expr:
+    """The law of `rest + scale * noise`."""
+    *others, location, spread = law.args
+    square, size = apply("^", scale, number(2)), scale if scale.op == "exp" else apply("abs", scale)
+    if square != ONE and spread.op != "noise":
+        spread = times(size, spread)
+    elif square != ONE:
+        inner = spread.args[0]
+        scaled = {"sd": times(size, inner), "var": times(square, inner), "precision": apply("/", inner, square)}
+        spread = spread.with_args(scaled[spread.value])
+    mean = apply("+", rest, times(scale, location))
+    return Expr("distribution", *others, mean, spread, value=law.value, shape=target.shape, span=law.span)
+
+
+def _residual(equation: Relation, noise: Relation, rest: Expr, scale: Expr, unknowns: Unknowns) -> Relation:
+    """The noise from the equation's value. It keeps its own law where the value is missing, or the scale is 0."""
+    assert equation.target
+    value, idle = equation.target, []
+    if equation.name in unknowns.predicted:
+        value = subscript(Expr("seen", value=equation.name, shape=value.base.shape), *value.positions)
+        idle.append(missing := Expr("missing", value, shape=value.shape))
+        value = apply("ifelse", missing, ZERO, value)
+    if not _is_never_zero(scale):
+        idle.append(apply("==", scale, ZERO) if unknowns.is_tabular(scale) else ZERO)
+        scale = apply("+", scale, idle[-1])
+    found, noise = apply("/", apply("-", value, rest), scale), replace(noise, plate=equation.plate)
+    if not (idle := [case for case in idle if case != ZERO]):
+        return _restated(noise, found)
+    is_idle = idle[0] if len(idle) == 1 else apply("or", *idle)
+    mean, spread = noise.value.args
+    variance = times(is_idle, variance_of(spread))
+    spread = Expr("noise", variance, value="var", shape=variance.shape, span=spread.span)
+    return replace(noise, value=noise.value.with_args(apply("ifelse", is_idle, mean, found), spread))
+
+
+def _ends(plate: Plate) -> Iterator[Plate]:
+    """Plates that together hold each turn that this one skips."""
+    for place, index in enumerate(plate):
+        length, later = (
+            Expr("length", value=index.dim),
+            [i._replace(start=ZERO, margin=ZERO) for i in plate[place + 1 :]],
+        )
+        if index.start != ZERO:
+            yield (*plate[:place], index._replace(start=ZERO, margin=apply("-", length, index.start)), *later)
+        if index.margin != ZERO:
+            yield (*plate[:place], index._replace(start=apply("-", length, index.margin), margin=ZERO), *later)
