@@ -1,55 +1,167 @@
-"""Time each shipped model at three sizes: python benchmarks/every_model.py [NAME ...].
+"""Time each shipped model through Python, its saved module and the shell: python benchmarks/every_model.py [NAME ...].
 
-The growth is from the last size but one to the last, so about 10 is linear. The data is the tests'.
+Python's times are warm. The saved module and the shell start a process each time, read their data and print the result,
+which must be Python's. The data is the tests'. The exit code is 1 if anything fails.
 """
 
+import argparse
+import json
+import os
+import pickle
+import subprocess
 import sys
+import tempfile
 import time
 import tracemalloc
 import warnings
+from functools import partial
 from importlib import import_module
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
-from timing import MODELS, best
+import pandas as pd
+from timing import MODELS
 
 import fgdsl
 
-SIZES = (100, 1000, 10_000)
-PATIENCE = 2.0  # seconds; a size that could take longer is skipped
+SMALL, USUAL = 100, (10_000, 1000, 200)  # rows; the usual size is the largest whose run should fit in QUICK
+QUICK = 0.25  # seconds
+LINEAR = 2  # growth is flagged beyond this many times that of the data, which leaves room for caches
+NOTICED_SECONDS, NOTICED_BYTES = 0.05, 1e7
+KERNEL_ROWS = 200  # for Gaussian processes, whose memory must grow as the square of the rows, and time as the cube
+SAVED = "import pickle, saved; print(saved.infer(pickle.load(open('data.pickle', 'rb'))))"
+COLUMNS = ["model", "rows", "compile, ms", "Python, ms", "saved module, s", "shell, s", "peak, MB", "flags"]
+
+
+class Costs(NamedTuple):
+    python: float
+    saved: float
+    shell: float
+    peak: int
 
 
 def examples():
     tests = MODELS.parent / "tests"
     sys.path.append(str(tests))
-    for module in (import_module(path.stem) for path in sorted(tests.glob("examples_*.py"))):
-        for name, make in module.EXAMPLES.items():
-            yield name, make, getattr(module, "LEARNED", {}).get(name)
+    modules = [import_module(path.stem) for path in tests.glob("examples_*.py")]
+    return {
+        name: (make, getattr(module, "LEARNED", {}).get(name))
+        for module in modules
+        for name, make in module.EXAMPLES.items()
+    }
 
 
-def row(name, make, learn):
-    model, data = fgdsl.load(MODELS / f"{name}.fg"), make(np.random.default_rng(0), SIZES[0])
-    start = time.perf_counter()
-    model.compile(data, learn=learn)
-    compiling, times = time.perf_counter() - start, []
-    for size in SIZES:
-        data = make(np.random.default_rng(0), size)
-        seconds, result = best(lambda data=data: model.infer(data, learn=learn), budget=0.05)
-        times.append(seconds)
-        if seconds > PATIENCE / 10:
-            break
-    tracemalloc.start()
-    model.infer(data, learn=learn) if seconds < PATIENCE else None
-    peak = f"{tracemalloc.get_traced_memory()[1] / 1e6:.1f}" * (seconds < PATIENCE)
-    tracemalloc.stop()
-    cells = [f"{1e3 * each:.3g}" for each in (compiling, *times)] + [""] * (len(SIZES) - len(times))
-    growth = f"{times[-1] / times[-2]:.1f}" if len(times) > 1 else ""
-    return f"| {' | '.join([name, *cells, growth, peak, 'not converged' * (not result.converged)])} |"
+def cpu_time():
+    return time.process_time() + sum(os.times()[2:4])
+
+
+def as_files(data, folder):
+    """The shell's arguments: the longest columns as a CSV table, other arrays in an .npz, and the rest as JSON."""
+    arrays = {name: value for name, value in data.items() if isinstance(value, np.ndarray)}
+    rows = max((len(value) for value in arrays.values() if value.ndim == 1), default=0)
+    columns = {name: value for name, value in arrays.items() if value.shape == (rows,)}
+    others = {name: value for name, value in arrays.items() if name not in columns}
+    rest = {name: value for name, value in data.items() if name not in arrays}
+    pd.DataFrame(columns).to_csv(folder / "data.csv", index=False)
+    np.savez(folder / "data.npz", **others)
+    (folder / "data.json").write_text(json.dumps(rest))
+    return [f"--data=data.{kind}" for kind, part in [("csv", columns), ("npz", others), ("json", rest)] if part]
+
+
+class Survey:
+    def __init__(self, name, make, learn, clock):
+        self.name, self.learn, self.clock, self.flags = name, learn, clock, []
+        self.path, self.made = MODELS / f"{name}.fg", lambda rows: make(np.random.default_rng(0), rows)
+
+    def timed(self, job):
+        start, answer = self.clock(), job()
+        return self.clock() - start, answer
+
+    def in_python(self, data):
+        """The first run may load kernels, so it counts only if it is too slow to repeat."""
+        job = partial(self.model.infer, data, learn=self.learn)
+        seconds, result = self.timed(job)
+        repeats = 3 if seconds < 0.1 else 1 if seconds < 3 else 0
+        return min([seconds, *(self.timed(job)[0] for _ in range(repeats))]), result
+
+    def in_process(self, interface, arguments, folder, result):
+        command = [sys.executable, *arguments]
+        seconds, done = self.timed(lambda: subprocess.run(command, cwd=folder, capture_output=True, text=True))
+        if done.returncode not in (0, 3):
+            self.flags.append(f"FAILED in the {interface}: {done.stderr.strip().splitlines()[-1:]}")
+        elif _rows_of(done.stdout) != _rows_of(str(result)):
+            self.flags.append(f"FAILED: the {interface} prints another result")
+        return seconds
+
+    def costs(self, rows):
+        data = self.made(rows)
+        program = self.model.compile(data, learn=self.learn)
+        seconds, result = self.in_python(data)
+        self.flags += [f"not converged at {rows:,} rows"] * (not result.converged)
+        tracemalloc.start()
+        program.run(data)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        with tempfile.TemporaryDirectory() as name:
+            folder = Path(name)
+            program.save(folder / "saved.py")
+            (folder / "data.pickle").write_bytes(pickle.dumps(data))
+            saved = self.in_process("saved module", ["-c", SAVED], folder, result)
+            options = as_files(data, folder) + ([f"--learn={','.join(self.learn)}"] if self.learn else [])
+            shell = self.in_process("shell", ["-m", "fgdsl", "run", self.path, *options], folder, result)
+        return Costs(seconds, saved, shell, peak)
+
+    def usual_rows(self):
+        if self.name.startswith("gp_"):
+            return KERNEL_ROWS
+        seconds = self.in_python(self.made(USUAL[1]))[0]
+        return next((rows for rows in USUAL if seconds * rows / USUAL[1] < QUICK), USUAL[-1])
+
+    def flag_growth(self, usual, large):
+        powers = Costs(3, 3, 3, 2) if self.name.startswith("gp_") else Costs(1, 1, 1, 1)
+        for what, before, after, power in zip(Costs._fields, usual, large, powers, strict=True):
+            if after > max(LINEAR * 10**power * before, NOTICED_BYTES if what == "peak" else NOTICED_SECONDS):
+                self.flags.append(f"{what} grows {after / before:.0f} times")
+
+    def row(self):
+        data, self.model = self.made(SMALL), fgdsl.load(self.path)
+        compiling, program = self.timed(lambda: fgdsl.load(self.path).compile(data, learn=self.learn))
+        program.run(data)
+        sizes = SMALL, (usual := self.usual_rows()), 10 * usual
+        costs = [self.costs(rows) for rows in sizes]
+        self.flag_growth(*costs[1:])
+        python, saved, shell, peak = np.transpose(costs)
+        figures = sizes, [1e3 * compiling], 1e3 * python, saved, shell, peak / 1e6
+        cells = [" / ".join(f"{x:,.0f}" if x >= 100 else f"{x:.2g}" for x in each) for each in figures]
+        return [self.name, *cells, "; ".join(dict.fromkeys(self.flags))]
+
+
+def _rows_of(printed):
+    """The order of the observed names follows the files."""
+    return [sorted(line.replace(",", " ").replace(".", " ").split()) for line in printed.splitlines()]
+
+
+def main():
+    shipped = sorted(path.stem for path in MODELS.glob("*.fg"))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help="only these models")
+    parser.add_argument("--cpu", action="store_true", help="count processor time, for a busy machine")
+    arguments, makers, failed = parser.parse_args(), examples(), False
+    if unknown := set(arguments.names) - set(shipped):
+        parser.error(f"no such model: {', '.join(sorted(unknown))}")
+    warnings.simplefilter("ignore", fgdsl.ConvergenceWarning)
+    fgdsl.parse("x ~ Normal(0, 1)").compile()  # so that no model is charged for importing the compiler
+    print(f"| {' | '.join(COLUMNS)} |\n" + "| --- " * len(COLUMNS) + "|")
+    for name in arguments.names or shipped:
+        try:
+            cells = Survey(name, *makers[name], cpu_time if arguments.cpu else time.perf_counter).row()
+        except fgdsl.Error as error:
+            cells = [name, *[""] * (len(COLUMNS) - 2), f"FAILED: {str(error).splitlines()[0]}"]
+        failed |= "FAILED" in cells[-1]
+        print(f"| {' | '.join(cells)} |", flush=True)
+    return failed
 
 
 if __name__ == "__main__":
-    warnings.simplefilter("ignore", fgdsl.ConvergenceWarning)
-    print("| model | compile, ms | " + " | ".join(f"{size:,} rows, ms" for size in SIZES) + " | growth | peak, MB | |")
-    print("| --- " * 8 + "|")
-    for example in examples():
-        if not sys.argv[1:] or example[0] in sys.argv[1:]:
-            print(row(*example), flush=True)
+    sys.exit(main())
