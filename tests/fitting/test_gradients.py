@@ -98,6 +98,16 @@ CASES = {
         {"x": X, "y": Y[:, 0], "m": [1, 0], "V": MATRIX},
         {"s": 0.7},
     ),
+    "grid": (
+        "tau ~ Gamma(shape=4, rate=b); u[j] ~ Normal(m, sd=tau); y[i] ~ Normal(u[g[i]], var=r)",
+        {"y": Y[:, 0], "g": G},
+        {"b": 3, "m": 0.5, "r": 2},
+    ),
+    "enumerated": (
+        "on[j] ~ Bernoulli(p); w[j] ~ Normal(m, var=1); y[i] ~ Normal(a * dot(x[i], on * w), var=r)",
+        {"x": X, "y": Y[:, 0]},
+        {"p": 0.4, "m": 0.5, "a": 0.6, "r": 1.5},
+    ),
 }
 
 

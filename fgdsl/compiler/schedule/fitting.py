@@ -102,7 +102,7 @@ def _learned(context: Context) -> Iterator[str]:
         else:
             default = context.model.inputs[name].default
             start = context.data[name] if default is None else Printer(context).code(default)
-        differenced = ", differenced=True" * bool(name in context.fitting.differenced or context.unknowns.gridded)
+        differenced = ", differenced=True" * (name in context.fitting.differenced)
         yield f"points.{kind}({quoted(name)}, {start}{differenced})"
 
 
