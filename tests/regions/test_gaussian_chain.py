@@ -355,6 +355,18 @@ def test_filtering_stays_narrow(model):
     assert chain.prepare(form, 1e9, filtering=True).slots.width <= WIDTHS[model] + 1
 
 
+def test_a_filtered_vector_waits_for_its_last_step_unless_it_is_the_whole_chain():
+    x, *prior = walk("x", 5)
+    parts, pairs = (x, *prior, seen(np.random.default_rng(0), x)), query(stack([x[1:], x[:-1]]), True)
+    form = form_of(*parts, pairs)
+    got = solve(form, filtering=True).marginal(pairs)
+    for now in range(1, 5):
+        want = known_at(form, {}, now).marginal(pairs)
+        np.testing.assert_allclose(got.mean[now - 1], want.mean[now - 1])
+        np.testing.assert_allclose(got.cov()[now - 1], want.cov()[now - 1])
+    assert chain.prepare(form_of(*parts, query(x, True)), np.inf, filtering=True) is None
+
+
 @pytest.mark.parametrize(("prior", "unknown"), [(1e12, 1e12), (None, np.inf)])
 def test_filtering_from_a_wide_or_flat_start(prior, unknown):
     form = trend(prior, [5.0, 5.5, 6.0])

@@ -34,6 +34,7 @@ class Solver(Protocol):
 
     name: str
     exact: bool
+    cost: float  # flops of one solve
 
     def solve(self, sites: Sites) -> Belief:
         """Raises `Improper`, or `InferenceError` for noiseless observations that contradict each other."""

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import copy
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -29,20 +30,16 @@ from fgdsl.regions.gaussian import (
 from fgdsl.regions.gaussian.belief import Improper, Sites
 from fgdsl.regions.gaussian.chain_batches import (
     OBSERVE,
-    SITE,
     Batch,
     Elements,
-    Factor,
     Unsuitable,
-    factors_of,
     is_timed,
     lower,
-    projection_of,
 )
 from fgdsl.regions.gaussian.chain_smoother import Results
 from fgdsl.regions.gaussian.chain_sources import CONTRADICTED, FOOTER, IMPROPER, TAPE_FULL
 from fgdsl.regions.gaussian.chain_vectors import aligned
-from fgdsl.regions.gaussian.factors import Form, Observation, Port, Query
+from fgdsl.regions.gaussian.factors import Factor, Form, Observation, Port, Query, projection_of
 from fgdsl.rules.messages import Marginal, Moments
 
 # Flops per row: fixed, per element read, and per square of the number of elements held.
@@ -54,7 +51,7 @@ START = 32  # it leaves one operation in so many, and a few steps more, to the s
 
 def prepare(form: Form, budget: float, filtering: bool = False) -> ChainSolver | None:
     """None if one solve would take more than `budget` flops, or too much memory."""
-    factors = factors_of(form)
+    factors = form.factors
     cost, memory = _least_needs(factors)
     if cost > budget or memory + 48 * form.size > MEMORY_LIMIT or len(factors) >= 1 << 15:
         return None
@@ -65,12 +62,12 @@ def prepare(form: Form, budget: float, filtering: bool = False) -> ChainSolver |
     return solver if solver.cost <= budget and memory + solver.memory <= MEMORY_LIMIT else None
 
 
-def _least_needs(factors: list[Factor]) -> tuple[float, float]:
+def _least_needs(factors: Sequence[Factor]) -> tuple[float, float]:
     """The flops and bytes that these factors need in any order, from their shapes alone."""
     cost = memory = 0.0
     for factor in factors:
         linear = projection_of(factor)
-        reads = sum(term.positions.shape[-1] for term in linear.terms)
+        reads = linear.reads
         shared = sum(term.positions.size for term in linear.terms if term.positions.size == term.positions.shape[-1])
         is_vector = factor.vector if isinstance(factor, Query) else not isinstance(factor, Port) and factor.noise.full
         rows = linear.shape[-1] if is_vector and linear.shape else 1
@@ -89,8 +86,8 @@ class ChainSolver:
         elements = Elements(form.variables)
         self.filtering = filtering
         batches = lower(form, elements, filtering)
-        self._first_order = chain_order.arrange(batches, elements, filtering)
-        batches, order = chain_order.with_running_sums(batches, self._first_order)
+        self._arrangement = chain_order.arrange(batches, elements, filtering)
+        batches, order = self._arrangement.applied(batches)
         self.operations = chain_schedule.pack(batches)
         self._definer = chain_schedule.definers(batches, len(order))
         self.sequence = chain_schedule.as_early_as_possible(batches, self.operations, self._definer, order)
@@ -113,9 +110,9 @@ class ChainSolver:
         """Keeps the schedule, if that fits."""
         form = chain_inputs.absorb(form)
         elements = Elements(form.variables)
-        if self.filtering or elements.count != len(self._first_order):
+        if self.filtering or elements.count != len(self._arrangement.order):
             return None
-        batches, _ = chain_order.with_running_sums(lower(form, elements, False), self._first_order)
+        batches, _ = self._arrangement.applied(lower(form, elements, False))
         if len(batches) != len(self.batches) or not all(map(Batch.fits, batches, self.batches)):
             return None
         solver = copy.copy(self)

@@ -9,15 +9,13 @@ import numpy as np
 
 from fgdsl.arrays import Array, Floats, Integers, Shape, broadcast, with_rank
 from fgdsl.regions.gaussian.chain_noise import decorrelate, roots
-from fgdsl.regions.gaussian.factors import Definition, Form, Observation, Port, Query
+from fgdsl.regions.gaussian.factors import Definition, Factor, Form, Observation, Query, projection_of
 from fgdsl.regions.gaussian.linear import Linear, Term, Variable, as_linear
 
 DEFINE, FLAT, OBSERVE, SITE, ASK = range(5)
 NOTHING = 0  # an element that is always zero; it stands for every read whose weight is zero
 FEW_OWN = 2  # elements that each row of one operation may read beside those that the rows share
 UNTIMED = np.iinfo(np.int32).min
-
-Factor = Definition | Observation | Port | Query
 
 
 class Unsuitable(Exception):
@@ -109,14 +107,6 @@ def lower(form: Form, elements: Elements, filtering: bool) -> list[Batch]:
     ]
 
 
-def factors_of(form: Form) -> list[Factor]:
-    return [*form.definitions, *form.observations, *form.ports, *form.queries]
-
-
-def projection_of(factor: Factor) -> Linear:
-    return factor.projection if isinstance(factor, Port | Query) else factor.mean
-
-
 def is_timed(factor: Factor) -> bool:
     has_timed_unknown = any(term.variable.time_axis is not None for term in projection_of(factor).terms)
     return has_timed_unknown or getattr(factor, "time", None) is not None
@@ -184,8 +174,8 @@ def reads_as_one(linear: Linear) -> bool:
     if not linear.shape:
         return False
     own = [term for term in linear.terms if term.positions.shape[-2] > 1]
-    own_count, count = (sum(term.positions.shape[-1] for term in terms) for terms in (own, linear.terms))
-    return 1 < linear.shape[-1] <= count - own_count and own_count <= FEW_OWN and not any(map(runs_along_time, own))
+    count = sum(term.positions.shape[-1] for term in own)
+    return 1 < linear.shape[-1] <= linear.reads - count and count <= FEW_OWN and not any(map(runs_along_time, own))
 
 
 def runs_along_time(term: Term) -> bool:
@@ -263,7 +253,7 @@ def _flat(definitions: list[Batch], elements: Elements) -> list[Batch]:
 
 
 def _times(batch: Batch) -> Integers:
-    """When each operation happens. Its rows must agree."""
+    """When each operation happens. Its rows must agree, but a query of a few steps waits for the last of them."""
     assert batch.factor is not None
     linear = projection_of(batch.factor)
     times = getattr(batch.factor, "time", None)
@@ -274,6 +264,13 @@ def _times(batch: Batch) -> Integers:
                 read = np.where(coefficients != 0, _time_of(positions, variable.shape, variable.time_axis), 0)
                 times = np.maximum(times, read.max(axis=-1, initial=UNTIMED))
     by_row = np.broadcast_to(times, linear.shape).reshape(-1, batch.rows).astype(np.intp)
-    if (by_row != by_row[:, :1]).any():
+    may_wait = isinstance(batch.factor, Query) and not any(_spans_time(term, batch.rows) for term in linear.terms)
+    if not may_wait and (by_row != by_row[:, :1]).any():
         raise Unsuitable
-    return by_row[:, 0]
+    return by_row.max(axis=1)
+
+
+def _spans_time(term: Term, rows: int) -> bool:
+    """Whether the rows along the last axis are a whole chain."""
+    axis = term.variable.time_axis
+    return axis is not None and rows == term.variable.shape[axis] and runs_along_time(term)

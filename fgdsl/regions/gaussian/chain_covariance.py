@@ -6,7 +6,6 @@ the filter's mean and covariance, the backward pass carries λ and Λ such that 
 
 from __future__ import annotations
 
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -28,8 +27,8 @@ from fgdsl.regions.gaussian.chain_vectors import (
     repeat,
     store,
 )
+from fgdsl.rules.normal import LOG_TWO_PI
 
-LOG_TWO_PI = math.log(2 * math.pi)
 LOSS = 1e4  # how many times larger than a variance the terms that it is formed from may be
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,8 +44,8 @@ from fgdsl.regions.gaussian.chain_vectors import (
     repeat,
     store,
 )
+from fgdsl.rules.normal import LOG_TWO_PI
 
-LOG_TWO_PI = math.log(2 * math.pi)
 AGREEMENT = 1e-9  # relative; how far a redundant noiseless observation may be from what is already known
 
 

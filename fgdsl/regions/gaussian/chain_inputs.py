@@ -11,14 +11,12 @@ from fgdsl.regions.gaussian.chain_batches import (
     DEFINE,
     Driven,
     Elements,
-    factors_of,
-    projection_of,
     reads_as_one,
     rows_of,
     runs_along_time,
 )
 from fgdsl.regions.gaussian.chain_noise import roots
-from fgdsl.regions.gaussian.factors import Definition, Form
+from fgdsl.regions.gaussian.factors import Definition, Form, projection_of
 from fgdsl.regions.gaussian.linear import Linear, Term
 
 
@@ -26,7 +24,7 @@ def absorb(form: Form) -> Form:
     """The form without the inputs that one noiseless definition alone reads, and nobody asks for."""
     if len(form.variables) < 2:
         return form
-    readers = Counter(term.variable for factor in factors_of(form) for term in projection_of(factor).terms)
+    readers = Counter(term.variable for factor in form.factors for term in projection_of(factor).terms)
     inputs = {each.target.terms[0].variable: each for each in form.definitions if _is_white(each)}
     definitions, absorbed = list(form.definitions), set()
     for n, definition in enumerate(form.definitions):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,36 +23,38 @@ from fgdsl.regions.gaussian.chain_batches import (
     Batch,
     Elements,
     is_timed,
-    projection_of,
 )
-from fgdsl.regions.gaussian.factors import Definition
+from fgdsl.regions.gaussian.factors import Definition, projection_of
 from fgdsl.regions.gaussian.linear import Variable
 
 LONG = 8  # a row that reads more elements than this, beyond twice its operation's rows, may be summed as they pass
 
 
-def arrange(batches: list[Batch], elements: Elements, filtering: bool) -> Array:
-    """The order of the elements."""
-    summed = [batch for batch in batches if _is_long(batch)]
-    if not summed and _is_lone_chain(batches, elements):
-        return np.arange(elements.count, dtype=np.int32)  # its own definitions put a lone chain in order
-    ties = [batch for batch in batches if filtering or batch not in summed or not _has_few_rows(batch)]
-    return _order(batches, ties, elements, filtering)
+class Arrangement(NamedTuple):
+    order: Array  # of the elements
+    summed: set[int]  # the numbers of the batches whose rows are long
+
+    def applied(self, batches: list[Batch]) -> tuple[list[Batch], Array]:
+        """The batches with their long rows as running sums, and the order of all elements, new ones included."""
+        if not self.summed:
+            return batches, self.order
+        rank = _ranks(self.order)
+        definitions, rest = [], []
+        for number, batch in enumerate(batches):
+            if number in self.summed:
+                sums, batch = _running_sums(batch, rank)
+                rank = np.concatenate([rank, rank[sums.reads[:, 0]]])
+                definitions += [sums] if len(sums) else []
+            rest.append(batch)
+        return definitions + rest, schedule.sorted_by(rank, len(self.order))
 
 
-def with_running_sums(batches: list[Batch], order: Array) -> tuple[list[Batch], Array]:
-    """The batches with their long rows turned into running sums, and the order of all elements, new ones included."""
-    if not (summed := [batch for batch in batches if _is_long(batch)]):
-        return batches, order
-    rank = _ranks(order)
-    definitions, rest = [], []
-    for batch in batches:
-        if batch in summed:
-            sums, batch = _running_sums(batch, rank)
-            rank = np.concatenate([rank, rank[sums.reads[:, 0]]])
-            definitions += [sums] if len(sums) else []
-        rest.append(batch)
-    return definitions + rest, schedule.sorted_by(rank, len(order))
+def arrange(batches: list[Batch], elements: Elements, filtering: bool) -> Arrangement:
+    summed = {number for number, batch in enumerate(batches) if _is_long(batch)}
+    if not summed and _is_lone_chain(batches, elements):  # which its own definitions put in order
+        return Arrangement(np.arange(elements.count, dtype=np.int32), summed)
+    ties = [batch for n, batch in enumerate(batches) if filtering or n not in summed or not _has_few_rows(batch)]
+    return Arrangement(_order(batches, ties, elements, filtering), summed)
 
 
 def in_order_of_time(sequence: Array, batches: list[Batch], elements: Elements, order: Array) -> tuple[Array, Array]:

@@ -16,8 +16,8 @@ from fgdsl.kernels import both, kernel
 from fgdsl.regions.gaussian.chain_batches import ASK, DEFINE, FLAT, NOTHING, OBSERVE, SITE, Batch
 from fgdsl.regions.gaussian.chain_schedule import Operations
 from fgdsl.regions.gaussian.chain_vectors import part, pointer
+from fgdsl.rules.normal import LOG_TWO_PI
 
-LOG_TWO_PI = math.log(2 * math.pi)
 LONG = 50_000  # operations, from which on a second thread pays
 
 

@@ -6,12 +6,12 @@ import math
 from collections.abc import Collection
 from functools import cache
 from importlib import import_module
-from typing import Any, Protocol
+from typing import Any
 
 from fgdsl.errors import InferenceError
 from fgdsl.regions.gaussian import dense
 from fgdsl.regions.gaussian.belief import Solver
-from fgdsl.regions.gaussian.factors import Definition, Form, Observation
+from fgdsl.regions.gaussian.factors import Form
 
 AFFORDABLE = 2e11  # flops of all exact solves: a few seconds
 SWEEPS = 10  # solves, where a loop revises sites
@@ -22,16 +22,11 @@ ENTRY = 300.0
 PAIR = 30.0
 
 
-class PricedSolver(Solver, Protocol):
-    cost: float  # flops of one solve
-
-
 def choose(form: Form, factorize: Collection[str], filtering: bool, backend: str | None) -> tuple[Any, str]:
     """The solver, and why it is that one."""
     if filtering:
-        return _insisting(
-            "chain", form, "cannot be filtered, as they form no chain narrow enough to hold in memory", filtering=True
-        ), "for filtering"
+        otherwise = "cannot be filtered, as they form no chain narrow enough to hold in memory"
+        return _insisting("chain", form, otherwise, filtering=True), "for filtering"
     asked = {variable.name for variable in form.variables}.intersection(factorize)
     if asked or backend == "factorised":
         return _module("factorised").prepare(form, asked), "as asked"
@@ -42,7 +37,7 @@ def choose(form: Form, factorize: Collection[str], filtering: bool, backend: str
     if dense_cost <= (reading := _reading_cost(form)):
         return dense.DenseSolver(form, dense_cost), "as its data is dense"
     affordable = max(AFFORDABLE / (SWEEPS if form.ports else 1), AFFORDABLE_READINGS * reading)
-    best: PricedSolver | None = dense.DenseSolver(form, dense_cost) if dense_cost <= affordable else None
+    best: Solver | None = dense.DenseSolver(form, dense_cost) if dense_cost <= affordable else None
     if any(variable.time_axis is not None for variable in form.variables):
         best = _module("chain").prepare(form, best.cost if best else affordable) or best
     if best is None or best.cost > reading:
@@ -57,7 +52,7 @@ def _module(backend: str) -> Any:
     return import_module(f"fgdsl.regions.gaussian.{backend}")
 
 
-def _insisting(backend: str, form: Form, otherwise: str, **options: bool) -> PricedSolver:
+def _insisting(backend: str, form: Form, otherwise: str, **options: bool) -> Solver:
     solver = _module(backend).prepare(form, math.inf, **options)
     if solver is None:
         raise InferenceError(f"{form.names}: these {otherwise}")
@@ -67,10 +62,8 @@ def _insisting(backend: str, form: Form, otherwise: str, **options: bool) -> Pri
 def _reading_cost(form: Form) -> float:
     """About the least that any back end but the dense one would spend."""
     total = OVERHEAD
-    noisy: list[Definition | Observation] = [*form.definitions, *form.observations]
-    for linear in [each.mean for each in noisy] + [p.projection for p in form.ports]:
-        width = sum(term.positions.shape[-1] for term in linear.terms)
-        total += linear.size * width * (ENTRY + PAIR * min(width, form.size))
-    for noise in (each.noise for each in noisy):
+    for linear in form.weighed:
+        total += linear.size * linear.reads * (ENTRY + PAIR * min(linear.reads, form.size))
+    for noise in (each.noise for each in form.normals):
         total += PAIR * noise.spread.size * noise.spread.shape[-1] if noise.full else 0
     return total

@@ -43,10 +43,8 @@ class Sampler:
     """The region under some sites. Unless it is dense, their negative precisions count as 0."""
 
     def __init__(self, plan: Plan, sites: Sites) -> None:
-        self.plan, self.form = (
-            plan,
-            replace(plan.form, queries=tuple(Query(whole(v), False) for v in plan.form.variables)),
-        )
+        self.plan = plan
+        self.form = replace(plan.form, queries=tuple(Query(whole(v), False) for v in plan.form.variables))
         self._joint = getattr(plan.given(sites), "joint", None) if plan.solver.name == "dense" else None
         self._solver: Any = None
         self.sites = {**sites, **plan.fixed_sites}

@@ -19,9 +19,10 @@ from fgdsl.regions.gaussian.belief import Improper, Sites
 from fgdsl.regions.gaussian.factorised_means import Prior, System
 from fgdsl.regions.gaussian.factorised_variances import Messages, first_messages
 from fgdsl.regions.gaussian.factors import Form, Port, Query
-from fgdsl.regions.gaussian.rows import LOG_2PI, lower
+from fgdsl.regions.gaussian.rows import lower
 from fgdsl.regions.gaussian.sparse_equalities import Matrix, stacked
 from fgdsl.rules.messages import Marginal, Moments, Site
+from fgdsl.rules.normal import LOG_TWO_PI
 
 REDUCTION = 0.1  # of the means' gradient between two updates of the sites
 STEPS = 25  # of conjugate gradients, at most, per iteration
@@ -37,6 +38,7 @@ class FactorisedSolver:
 
     name = "factorised"
     exact = False
+    cost = math.inf  # it is never chosen for its price
     tol = 1e-6
     max_iterations = 200
 
@@ -137,7 +139,9 @@ class FactorisedBelief:
     def log_normaliser(self) -> float:
         rows, (messages, mean) = self._solver.rows, self.settled.state
         dimension = rows.size - len(rows.constraints.offset)
-        value = rows.log_weight(mean, self._site) + (dimension * LOG_2PI - messages.log_determinant(self._weights)) / 2
+        value = (
+            rows.log_weight(mean, self._site) + (dimension * LOG_TWO_PI - messages.log_determinant(self._weights)) / 2
+        )
         if not math.isfinite(value):
             raise Improper
         return value

@@ -56,6 +56,24 @@ class Query:
 
 
 @dataclass(frozen=True, eq=False)
+class Potential:
+    """The fixed factor exp(weighted_mean·u − precision·u²/2) on each projection u. Back ends never see one."""
+
+    projection: Linear
+    precision: Floats  # of any sign; like `weighted_mean`, of the projection's shape
+    weighted_mean: Floats
+    time: Integers | None
+
+
+Factor = Definition | Observation | Port | Query
+
+
+def projection_of(factor: Factor | Potential) -> Linear:
+    """What it reads."""
+    return factor.mean if isinstance(factor, (Definition, Observation)) else factor.projection
+
+
+@dataclass(frozen=True, eq=False)
 class Form:
     """A whole region. Its unknowns are numbered variable after variable, each in C order."""
 
@@ -73,6 +91,19 @@ class Form:
     @cached_property
     def size(self) -> int:
         return sum(variable.size for variable in self.variables)
+
+    @property
+    def normals(self) -> tuple[Definition | Observation, ...]:
+        return self.definitions + self.observations
+
+    @property
+    def factors(self) -> tuple[Factor, ...]:
+        return self.normals + self.ports + self.queries
+
+    @property
+    def weighed(self) -> list[Linear]:
+        """What the factors read, queries aside."""
+        return [projection_of(factor) for factor in self.normals + self.ports]
 
     @property
     def has_flat(self) -> bool:
@@ -112,16 +143,6 @@ def port(projection: Linear, label: str, time: Integers | None = None) -> Port:
 
 def query(projection: Linear, vector: bool = False, noise_of: Definition | None = None) -> Query:
     return Query(projection, vector, noise_of)
-
-
-@dataclass(frozen=True, eq=False)
-class Potential:
-    """The fixed factor exp(weighted_mean·u − precision·u²/2) on each projection u. Back ends never see one."""
-
-    projection: Linear
-    precision: Floats  # of any sign; like `weighted_mean`, of the projection's shape
-    weighted_mean: Floats
-    time: Integers | None
 
 
 def potential(

@@ -55,6 +55,11 @@ class Linear(NDArrayOperatorsMixin):
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def reads(self) -> int:
+        """How many unknowns each entry reads."""
+        return sum(term.positions.shape[-1] for term in self.terms)
+
     def __getitem__(self, key: Any) -> Linear:
         subscripts = _spelled_out(key, len(self.shape))
         shape = np.empty(self.shape, _NO_BYTES)[subscripts].shape

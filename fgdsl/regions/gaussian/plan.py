@@ -14,8 +14,17 @@ from fgdsl.regions.gaussian.belief import Belief, Improper, Sites
 from fgdsl.regions.gaussian.choice import choose
 from fgdsl.regions.gaussian.dense import DenseBelief
 from fgdsl.regions.gaussian.dense_score import Score, score
-from fgdsl.regions.gaussian.factors import Definition, Form, Observation, Port, Potential, Query, observe, port
-from fgdsl.regions.gaussian.linear import Linear
+from fgdsl.regions.gaussian.factors import (
+    Definition,
+    Form,
+    Observation,
+    Port,
+    Potential,
+    Query,
+    observe,
+    port,
+    projection_of,
+)
 from fgdsl.regions.gaussian.threads import blas_threads
 from fgdsl.rules import normal
 from fgdsl.rules.messages import Marginal, Moments, Site
@@ -46,7 +55,7 @@ class Plan:
         self.fixed_sites: dict[Port, Site] = {}
         observations = only[Observation] + [each for potential in only[Potential] for each in self._lower(potential)]
         targets = [definition.target for definition in only[Definition]]
-        variables = {term.variable: None for linear in (*targets, *map(_read, parts)) for term in linear.terms}
+        variables = {term.variable: None for linear in (*targets, *map(projection_of, parts)) for term in linear.terms}
         self.form = Form(
             tuple(variables),
             tuple(only[Definition]),
@@ -100,7 +109,7 @@ class Plan:
     def threads(self) -> AbstractContextManager[Any]:
         if self.solver.name == "chain" and not self.ports:  # then only kernels run
             return nullcontext()
-        return blas_threads(getattr(self.solver, "cost", math.inf), self.form.size * (self.solver.name == "dense"))
+        return blas_threads(self.solver.cost, self.form.size * (self.solver.name == "dense"))
 
     def improper(self) -> InferenceError:
         flat = ", ".join(variable.name for variable in self.form.variables if variable.flat)
@@ -163,7 +172,3 @@ def plan(
     memory = {} if memory is None else memory
     memory["plan"] = Plan(parts, factorize, filtering, backend, memory.get("plan"))
     return memory["plan"]
-
-
-def _read(part: Part) -> Linear:
-    return part.mean if isinstance(part, Definition | Observation) else part.projection

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,8 +16,8 @@ from fgdsl.regions.gaussian.factors import Definition, Form, Observation, Port
 from fgdsl.regions.gaussian.linear import Linear
 from fgdsl.regions.gaussian.sparse_equalities import Affine, Equalities, Matrix, eliminate, exact_product, stacked
 from fgdsl.rules.messages import Site
+from fgdsl.rules.normal import LOG_TWO_PI
 
-LOG_2PI = math.log(2 * math.pi)
 NO_SITE = Site(np.zeros(0), np.zeros(0))
 SINGULAR = 1e-14  # a conditional variance below this share of the variance, per dimension, is rounding
 
@@ -60,7 +59,7 @@ class Rows:
     def log_weight(self, point: Floats, site: Site) -> float:
         """The log weight at a point that meets the constraints, leaving out their deltas."""
         misfit, u = self.noisy.at(point), self.ports.at(point)
-        noise = np.sum(misfit**2 / self.variances + np.log(self.variances) + LOG_2PI)
+        noise = np.sum(misfit**2 / self.variances + np.log(self.variances) + LOG_TWO_PI)
         return float(self.log_scale - noise / 2 + np.sum(u * (site.weighted_mean - site.precision * u / 2)))
 
 
@@ -74,8 +73,7 @@ class _Block(NamedTuple):
 
 def lower(form: Form) -> Rows:
     """Raises `InferenceError` if noiseless observations contradict each other."""
-    factors: list[Definition | Observation] = [*form.definitions, *form.observations]
-    blocks = [_block(factor, form) for factor in factors]
+    blocks = [_block(factor, form) for factor in form.normals]
     reduced = eliminate([block.exact for block in blocks], _present(form))
     ports = [_lowered(port.projection, form) for port in form.ports]
     return Rows(

@@ -13,15 +13,16 @@ from scipy import sparse
 from fgdsl.arrays import MEMORY_LIMIT, Floats, Integers
 from fgdsl.errors import InferenceError
 from fgdsl.regions.gaussian.belief import Improper, Sites
-from fgdsl.regions.gaussian.factors import Definition, Form, Observation, Port, Query
+from fgdsl.regions.gaussian.factors import Form, Port, Query
 from fgdsl.regions.gaussian.linear import Linear
-from fgdsl.regions.gaussian.rows import LOG_2PI, Rows, gram, lower
+from fgdsl.regions.gaussian.rows import Rows, gram, lower
 from fgdsl.regions.gaussian.sparse_cholesky import analyse
 from fgdsl.regions.gaussian.sparse_covariance import Covariance, Imprecise, border_limit
 from fgdsl.regions.gaussian.sparse_equalities import FEW, Affine, Matrix, stacked
 from fgdsl.regions.gaussian.sparse_order import Order, minimum_degree
 from fgdsl.regions.gaussian.threads import blas_threads
 from fgdsl.rules.messages import Marginal, Moments, Site
+from fgdsl.rules.normal import LOG_TWO_PI
 
 # Prices, in the flops that dense BLAS does in the same time.
 OVERHEAD = 3e7
@@ -66,19 +67,17 @@ def _links(rows: Rows, precision: Matrix) -> Matrix:
 
 def _least_cost(form: Form) -> float:
     """What the shapes alone say, so that a large dense form is declined before it is lowered."""
-    factors: list[Definition | Observation] = [*form.definitions, *form.observations]
-    linears = [factor.mean for factor in factors] + [port.projection for port in form.ports]
-    entries = [_entries(linear) for linear in linears]
-    if 48 * sum(entries) > MEMORY_LIMIT:
+    entries = sum(map(_entries, form.weighed))
+    if 48 * entries > MEMORY_LIMIT:
         return math.inf
-    noises = [factor.noise.spread for factor in factors if factor.noise.full]
+    noises = [factor.noise.spread for factor in form.normals if factor.noise.full]
     cubes = sum(noise.size * noise.shape[-1] for noise in noises)
     exact = sum(_entries(definition.mean) for definition in form.definitions if not definition.noise.spread.any())
-    return OVERHEAD + ENTRY * sum(entries) + SUBSTITUTION * exact + DECORRELATION * cubes
+    return OVERHEAD + ENTRY * entries + SUBSTITUTION * exact + DECORRELATION * cubes
 
 
 def _entries(linear: Linear) -> int:
-    return linear.size * sum(term.positions.shape[-1] for term in linear.terms)
+    return linear.size * linear.reads
 
 
 class SparseSolver:
@@ -169,7 +168,7 @@ class SparseBelief:
     def log_normaliser(self) -> float:
         rows = self._solver.rows
         peak = rows.log_weight(self._mean[self._solver.places], self._site)
-        return peak + (rows.size - len(rows.constraints.offset)) * LOG_2PI / 2 + float(self._covariance.log_volume)
+        return peak + (rows.size - len(rows.constraints.offset)) * LOG_TWO_PI / 2 + float(self._covariance.log_volume)
 
     def cavity(self, port: Port) -> Moments:
         where = self._solver.rows.port_slices[port]
