@@ -12,7 +12,6 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from fgdsl.arrays import Floats, Shape, contracted
 from fgdsl.fitting.ties import Message, Summary, Tie, precision_of
 from fgdsl.regions import gaussian
-from fgdsl.regions.gaussian.independent import ldl
 from fgdsl.regions.gaussian.linear import Linear, as_linear
 from fgdsl.rules import plates
 from fgdsl.rules.messages import Marginal
@@ -120,10 +119,7 @@ class Product(Tie):
         squares = cov + mean[..., None] * mean[..., None, :]
         precision = contracted(weights[..., None, None], squares, (*full, length, length), (*own.shape, length))
         pull = contracted(totals[..., None], mean, (*full, length), own.shape)
-        unit, scalars = ldl(precision)
-        inverse = np.linalg.inv(unit)
-        peaks = np.divide(np.matvec(inverse, pull), scalars, out=np.zeros(pull.shape), where=scalars > 0)
-        return Message(own, np.vecmat(peaks, inverse), precision, full=True)
+        return Message.pulled(own, pull, precision)
 
     def joined(self, first: Marginal, second: Marginal) -> Marginal:
         """The moments of the dot product of two independent vectors."""

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from fgdsl.arrays import Floats, Shape, contracted, with_rank
+from fgdsl.arrays import Floats, Mask, Shape, contracted, with_rank
 from fgdsl.errors import DataError
 from fgdsl.regions import gaussian
 from fgdsl.regions.gaussian.independent import ldl
@@ -37,6 +37,14 @@ class Message:
         self.centre, self.precision, self.full = centre, precision, full
         unit, scalars = ldl(precision) if full else (None, precision)
         self.potential = gaussian.potential(u - centre if unit is None else np.vecmat(u - centre, unit), scalars, 0.0)
+
+    @classmethod
+    def pulled(cls, u: Linear, pull: Floats, precision: Floats) -> Message:
+        """For vectors, from the precision times the centre. The precision may be singular."""
+        unit, scalars = ldl(precision)
+        inverse = np.linalg.inv(unit)
+        peaks = np.divide(np.matvec(inverse, pull), scalars, out=np.zeros(pull.shape), where=scalars > 0)
+        return cls(u, np.vecmat(peaks, inverse), precision, full=True)
 
     def log_weight(self, belief: Marginal) -> float:
         """Its expected log."""
@@ -64,13 +72,14 @@ class Tie:
         target, missing = self._less_offset(value), np.isnan(value)
         weights = np.asarray(weights)[(..., *[None] * self.axes)]
         if missing.any():
-            weights = weights * ~(missing.any(axis=-1, keepdims=True) if self.full else missing)
-            target = np.where(missing, 0.0, target)
+            weights, target = weights * ~missing, np.where(missing, 0.0, target)
         return weights, target
 
     def summary(self, value: Any, noise: Noise, weights: Any = 1.0) -> Summary:
-        """Summed over the axes along which neither the unknowns nor the noise vary."""
+        """Summed over the axes along which neither the unknowns nor the noise vary. Vectors with gaps stay apart."""
         weights, target = self.weighted(value, weights)
+        if self._has_gaps(value):
+            return np.broadcast_to(weights, np.broadcast_shapes(weights.shape, target.shape)), weights * target
         shape = np.broadcast_shapes(self.unknown.shape, noise.spread.shape[: -1 if self.full else None])
         full = np.broadcast_shapes(self.shape, shape, weights.shape, target.shape)
         counts = contracted(weights, np.ones(()), full, shape)
@@ -80,9 +89,20 @@ class Tie:
         counts, totals = summary
         counts = np.maximum(counts, 0)
         centre = np.divide(totals, counts, out=np.zeros(totals.shape), where=counts > 1e-300)
-        return Message(
-            self.unknown, centre, precision_of(noise) * (counts[..., None] if self.full else counts), self.full
-        )
+        precision = precision_of(noise)
+        if not self.full or counts.shape[-1] == 1:
+            return Message(self.unknown, centre, precision * (counts[..., None] if self.full else counts), self.full)
+        seen = counts > 1e-300
+        each = precision @ _completion(precision, ~seen) * (seen[..., None] & seen[..., None, :])
+        weights, full = counts.max(axis=-1, keepdims=True), np.broadcast_shapes(self.shape, each.shape[:-1])
+        precision = contracted(weights[..., None], each, (*full, full[-1]), (*self.unknown.shape, full[-1]))
+        return Message.pulled(self.unknown, contracted(weights, np.matvec(each, centre), full, self.unknown.shape), precision)
+
+    def _has_gaps(self, value: Any) -> bool:
+        """Whether some vector with correlated noise is seen in part."""
+        if not self.full or not (missing := np.isnan(value)).any():
+            return False
+        return bool(np.any(missing.any(axis=-1) & ~missing.all(axis=-1)))
 
     def mean(self, belief: Marginal) -> Marginal:
         return belief._replace(mean=belief.mean + self.offset)
@@ -90,9 +110,18 @@ class Tie:
     def log_density(self, value: Any, noise: Noise, belief: Marginal) -> Any:
         """Expected under the belief in its `query`."""
         doubt = belief.cov() if self.full else belief.var
+        if self._has_gaps(value):  # a missing entry follows the mean
+            follows = _completion(precision_of(noise), np.isnan(value))
+            doubt = follows @ doubt @ follows.mT
         value = self._less_offset(value)
         shape = np.broadcast_shapes(self.shape[len(self.shape) - self.axes :], value.shape)
         return normal.log_density(np.broadcast_to(value, shape), belief.mean, noise, self.axes, doubt)
+
+
+def _completion(precision: Floats, missing: Mask) -> Floats:
+    """The matrices that replace the missing entries of a noise vector by their regression on the others."""
+    lost, identity = missing[..., None] & missing[..., None, :], np.eye(missing.shape[-1])
+    return identity - (np.linalg.inv(np.where(lost, precision, identity)) * lost) @ precision
 
 
 def precision_of(noise: Noise) -> Floats:
@@ -112,12 +141,13 @@ class _Entries(Normal):
         return None
 
 
-def predictive(mean: Marginal, noise: Noise, axes: int) -> Normal:
-    """The Normal with the moments of the mean plus the expected noise."""
+def predictive(mean: Marginal, noise: Noise, axes: int, seen: Floats | None = None) -> Normal:
+    """The Normal with the moments of the mean plus the expected noise, given a vector's `seen` entries."""
     noise, cov = Noise(plain(noise.spread), noise.full), mean.cov() if axes else None
     if cov is None:
         return _Entries(mean.mean, normal.variance(noise.spread + mean.var), axes)
-    return Normal(mean.mean, normal.covariance(cov + normal.matrices(noise, cov.shape[-1])), axes)
+    belief = normal.forward(mean, noise, seen if noise.full else None)
+    return Normal(belief.mean, normal.covariance(belief.cov()), axes)
 
 
 def _at_nodes(

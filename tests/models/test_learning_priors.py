@@ -132,3 +132,28 @@ def test_against_sampling(name):
         values = np.array([draw[unknown] for draw in draws])
         assert np.max(np.abs(post[unknown].mean - values.mean(axis=0)) / values.std(axis=0)) < error
         assert ratio < np.min(post[unknown].sd / values.std(axis=0)) < 1.3
+
+
+@pytest.mark.parametrize("mean", ["m", "zeros(2)"])
+def test_vectors_with_gaps(mean):
+    rng = np.random.default_rng(0)
+    y = rng.multivariate_normal([0, 0], [[1, 0.8], [0.8, 1]], 200)
+    y[::2, 1] = np.nan
+    text = f"m ~ Normal(zeros(2), var=100); W ~ Wishart(df=2, scale=eye(2)); y[i] ~ Normal({mean}, precision=W)"
+    post = fgdsl.parse(text).infer({"y": y})
+    design = np.vander(y[:, 0], 2)[:, : 1 + (mean == "m")]  # the gaps follow a regression on the whole column
+    weights, (squares,), *_ = np.linalg.lstsq(design[1::2], y[1::2, 1])
+    np.testing.assert_allclose(post["y"].mean[::2, 1], design[::2] @ weights, atol=0.05)
+    np.testing.assert_allclose(post["y"].sd[::2, 1], np.sqrt(squares / 100), rtol=0.07)
+    assert np.diff(post.history).min() > -1e-9
+    if mean == "m":
+        assert post["m"].sd[1] == pytest.approx(np.sqrt(squares / 100**2 + weights[0] ** 2 * y[:, 0].var() / 200), rel=0.05)
+
+
+def test_a_mixture_with_gaps_is_calibrated():
+    data = example("bayesian_mixture", 200)
+    whole, gaps = data["y"].copy(), np.random.default_rng(1).random((200, 2)) < 0.15
+    data["y"][gaps] = np.nan
+    post = infer("bayesian_mixture", data)
+    assert post["w"].mean.min() > 0.2 and np.diff(post.history).min() > -1e-9
+    assert np.std((post["y"].mean - whole)[gaps] / post["y"].sd[gaps]) == pytest.approx(1, abs=0.2)

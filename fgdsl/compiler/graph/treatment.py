@@ -101,7 +101,8 @@ def _treat(model: TypedModel, query: Collection[str], request: Request) -> Treat
     def attempt(names: Collection[str], tangents: bool) -> Treated:
         names = (*request.enumerated, *names)
         fixed = {name: replace(model.variables[name], observed=True) for name in (*names, *points)}
-        unknowns = find_unknowns(replace(model, variables=model.variables | fixed), query, maximise)
+        given = replace(model, variables=model.variables | fixed)
+        unknowns = find_unknowns(given, query, maximise, at_points=request.method == "gibbs")
         unknowns = replace(unknowns, learned=frozenset(request.learn), carried=carried)
         on_grid, at_point = ((), (*points, *names)) if maximise else (tuple(names), tuple(points))
         unknowns, nodes = classify(replace(unknowns, gridded=on_grid, points=at_point), tangents, maximise)

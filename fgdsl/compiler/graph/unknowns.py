@@ -64,7 +64,7 @@ class Unknowns:
         return self.real.isdisjoint(expr.variables)
 
 
-def find_unknowns(model: TypedModel, query: Collection[str], maximise: bool) -> Unknowns:
+def find_unknowns(model: TypedModel, query: Collection[str], maximise: bool, at_points: bool = False) -> Unknowns:
     variables = model.variables
     parents = nx.DiGraph()
     parents.add_nodes_from(variables)
@@ -92,13 +92,13 @@ def find_unknowns(model: TypedModel, query: Collection[str], maximise: bool) -> 
     discrete = {name for name in open_ if variables[name].states}
 
     def needs_whole_vectors(relation: Relation) -> bool:
-        """Variational messages through a covariance matrix cannot leave out single entries."""
+        """A covariance matrix that is drawn or maximised cannot leave out single entries."""
         reads, has_matrix = (
             relation.reads & open_,
             relation.value.contains(lambda e: e.op == "noise" and e.args[0].rank >= 2),
         )
         kinds = {"discrete" if name in discrete else variables[name].values for name in reads}
-        return has_matrix and (kinds >= {"discrete", "real"} or not kinds.isdisjoint(FAMILIES))
+        return (maximise or at_points) and has_matrix and (kinds >= {"discrete", "real"} or not kinds.isdisjoint(FAMILIES))
 
     def is_predicted(name: str) -> bool:
         if expansions.covers(name):

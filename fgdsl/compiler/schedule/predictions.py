@@ -112,7 +112,8 @@ def _law(printer: Printer, node: Prediction, reals: Reals, other: Leaf | Discret
     weights, leading = [other.joint(printer, node.ports)] if other else [], len(node.ports)
     if node.rule == "tied":
         mean = reals.moments(inner, node.name, node.law.args[0], node.target.shape)
-        law = f"ties.predictive({mean}, {inner.noise(node.law.args[1], rank)}, {rank})"
+        seen = f", {printer.code(node.target)}" if context.model.variables[node.name].observed and rank else ""
+        law = f"ties.predictive({mean}, {inner.noise(node.law.args[1], rank)}, {rank}{seen})"
     elif node.rule == "expected":
         *others, chances = node.law.args
         law = inner.code(node.law.with_args(*others, Expr("plain", chances, shape=chances.shape)))
