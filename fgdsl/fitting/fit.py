@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from fgdsl.arrays import keep_freed_memory
-from fgdsl.errors import Error
+from fgdsl.arrays import first, keep_freed_memory
+from fgdsl.errors import Error, element
 from fgdsl.fitting import ascent, optimiser, points
 from fgdsl.fitting.enumeration import Enumeration, States
 from fgdsl.fitting.grid import Integral, Scalar
@@ -24,6 +24,7 @@ from fgdsl.runtime.results import Discrete, Posterior
 STARTS, FEW_STARTS, MANY_ROWS = 8, 2, 10_000
 TRIAL_ITERATIONS = 20  # after which starts are compared
 MARGIN = 0.01  # by which a later start must win
+FAR, BEYOND, LEVEL = 1000, 10.0, 1e-3  # a scale's move, the step past it, and a loss of evidence that is none
 EM_STEPS = 10  # after which they must be shrinking quickly
 
 
@@ -103,8 +104,30 @@ class _Fit:
         posterior.iterations = len(history) - 1 or posterior.iterations
         for point in problem.learned:
             posterior.params[point.name] = value = trial.state.values[point.name]
-            posterior.remarks.extend(point.remarks(np.asarray(value), trial.messages(point)))
+            remarks = list(point.remarks(np.asarray(value), trial.messages(point)))
+            posterior.remarks += remarks or self._without_maximum(point, trial, has_moved=len(history) > 2)
         return posterior
+
+    def _without_maximum(self, point: points.Real, trial: Trial, has_moved: bool) -> list[str]:
+        """A scale that went far, or nowhere, may have stopped only since the evidence levels off. Look beyond it."""
+        if not (self.options.tol and isinstance(point, points.Positive | points.Definite)):
+            return []
+        value, is_matrix = np.asarray(trial.state.values[point.name]), isinstance(point, points.Definite)
+        now, then = (np.trace(each, 0, -2, -1) if is_matrix else each for each in (value, point.start))
+        least = trial.objective - LEVEL
+        for factor, way, limit in ((BEYOND, "grows", "infinite"), (1 / BEYOND, "shrinks", "zero")):
+            is_far = np.asarray((now > then * FAR) if factor > 1 else (now < then / FAR))
+            if not (has_moved or is_far.any()):
+                is_far = np.asarray(now > 0)
+            if is_far.any():
+                moved = value * np.where(is_far, factor, 1.0)[(..., *[None] * 2 * is_matrix)]
+                beyond = self._evaluate(trial.state._replace(values={**trial.state.values, point.name: moved}))
+                if beyond and beyond.objective > least:
+                    name = element(point.name, first(is_far))
+                    return [
+                        f"The evidence does not fall as {name} {way}: its best value is {limit}, not the one given."
+                    ]
+        return []
 
     def _from(self, values: dict[str, Any]) -> tuple[Trial, list[float], bool]:
         """The end of a fit, its history, and whether it converged."""

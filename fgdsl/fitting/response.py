@@ -61,12 +61,12 @@ class Side:
         self.sites = {port: run.site(port) for port in plan.ports}
         self.loadings: Floats | None = None
         self.response: Response | None = None  # on the leader
-        self.leads, self.is_carried_wide = False, False
+        self.leads = False
+        self.opposed: list[list[set[str]]] = []  # variables whose product is far better known than they are
 
-    @property
-    def belief(self) -> Any:
-        """What a later run goes on from, in which the two regions are independent again."""
-        return Widened(self) if self.is_carried_wide else self.cut
+    def carried(self, is_carried: Callable[[str], bool]) -> Any:
+        """The run that a later one goes on from, in which the two regions are independent again."""
+        return self.run if any(all(any(map(is_carried, names)) for names in pair) for pair in self.opposed) else self
 
     def site(self, port: Port) -> Site:
         return self.sites[port]
@@ -87,13 +87,6 @@ class Side:
             return added if self.leads else cut.cov() + added
 
         return Marginal(cut.mean, var if self.leads else cut.var + var, cache(cov))
-
-
-class Widened(NamedTuple):
-    side: Side
-
-    def marginal(self, query: Query) -> Marginal:
-        return self.side.marginal(query)
 
 
 def _moved(matrix: Matrix, loadings: Floats, width: int = 1) -> Iterator[Floats]:
@@ -255,7 +248,8 @@ class Response:
         for (name, belief), deviation, end in zip(scales.items(), deviations, ends, strict=True):
             ratios = np.sum(loadings[end - len(deviation) : end] ** 2, axis=1) / deviation**2
             beliefs[name] = belief.widened(np.maximum(ratios, 1).reshape(belief.shape))
-        leader.is_carried_wide = follower.is_carried_wide = all(map(self._is_harmless, self._products))
+        tight = (link for link, rows in zip(links, self._products, strict=True) if not self._is_harmless(rows))
+        leader.opposed = follower.opposed = [pair for link in tight for pair in link.tie.multiplied]
         return True
 
     def _steps(self, leaders: int, most: int) -> Floats:

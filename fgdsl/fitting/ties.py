@@ -96,7 +96,9 @@ class Tie:
         each = precision @ _completion(precision, ~seen) * (seen[..., None] & seen[..., None, :])
         weights, full = counts.max(axis=-1, keepdims=True), np.broadcast_shapes(self.shape, each.shape[:-1])
         precision = contracted(weights[..., None], each, (*full, full[-1]), (*self.unknown.shape, full[-1]))
-        return Message.pulled(self.unknown, contracted(weights, np.matvec(each, centre), full, self.unknown.shape), precision)
+        return Message.pulled(
+            self.unknown, contracted(weights, np.matvec(each, centre), full, self.unknown.shape), precision
+        )
 
     def _has_gaps(self, value: Any) -> bool:
         """Whether some vector with correlated noise is seen in part."""

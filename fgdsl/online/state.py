@@ -15,6 +15,7 @@ from fgdsl.compiler.semantics.continuation import Growth
 from fgdsl.compiler.semantics.model import TypedModel
 from fgdsl.compiler.semantics.names import Names
 from fgdsl.errors import Error, ModelError
+from fgdsl.fitting.response import Side
 from fgdsl.online.blocks import INFER_AGAIN, Block, ChainBlock, DiscreteBlock, GaussianBlock, ParameterBlock
 from fgdsl.online.chains import chain_block
 from fgdsl.online.clock import Clock
@@ -130,6 +131,7 @@ class _Carrier:
     def blocks(self) -> Iterator[Block]:
         held = set(self.posterior.beliefs)
         for plan, run in self.posterior.regions:
+            run = run.carried(self._is_carried) if isinstance(run, Side) else run
             is_real = isinstance(plan, gaussian.Plan)
             own = {v.name: v.shape for v in (plan.form.variables if is_real else plan.lowered.place)}
             places = {name: self._places(name, shape) for name, shape in own.items() if self._is_carried(name)}

@@ -18,16 +18,13 @@ from fgdsl.runtime.results import Discrete, Posterior, Real
 MOST_DRAWS, FEWEST_DRAWS, BUDGET = 1 << 16, 1 << 9, 1 << 22
 
 
-def joint(posterior: Posterior, count: int, rng: np.random.Generator, last: int | None = None) -> dict[str, Array]:
-    """Of the whole variables that its regions hold, as values or state numbers. A mixture's part is drawn first.
-
-    A chain that runs step by step can give only so many `last` steps.
-    """
+def joint(posterior: Posterior, count: int, rng: np.random.Generator) -> dict[str, Array]:
+    """Of the whole variables that its regions hold, as values or state numbers. A mixture's part is drawn first."""
     if not posterior.parts:
         drawn = {
             name: values
             for plan, run in posterior.regions
-            for name, values in (run.sample(count, rng, last) if last else _of_region(plan, run, count, rng)).items()
+            for name, values in _of_region(plan, run, count, rng).items()
         }
         for response in filter(None, (getattr(run, "response", None) for _, run in posterior.regions)):
             response.correlate(drawn, count, rng)
@@ -37,7 +34,7 @@ def joint(posterior: Posterior, count: int, rng: np.random.Generator, last: int 
     for number in np.unique(chosen):
         size, part = int(np.sum(chosen == number)), parts[number]
         codes = {name: own[None] for name, own in part.codes.items()}
-        for name, values in (joint(part, size, rng, last) | codes).items():
+        for name, values in (joint(part, size, rng) | codes).items():
             found.setdefault(name, np.empty((count, *values.shape[1:]), values.dtype))[chosen == number] = values
     for name in posterior.gridded:  # spread over the cell of the chosen node
         order = np.argsort([part[name].mean for part in parts])

@@ -76,14 +76,15 @@ def test_draws_agree_with_the_beliefs(r):
     np.testing.assert_allclose(post["w"].interval(0.9), np.quantile(drawn["w"], [0.05, 0.95], axis=0), atol=0.02)
 
 
-def test_predictions_go_on_from_the_wide_belief():
+@pytest.mark.parametrize("r", [1.0, 1e-4])
+def test_predictions_go_on_from_the_wide_belief(r):
     rng = np.random.default_rng(0)
     x = rng.normal(size=(200, 2))
     model = fgdsl.parse(
         """x[i] ~ Normal(zeros(2), var=1); b ~ Normal(zeros(2), var=10)
-        seen[i] ~ Normal(x[i], var=1); y[i] ~ Normal(dot(x[i], b), var=1); line[i] = dot(at[i], b)"""
+        seen[i] ~ Normal(x[i], var=1); y[i] ~ Normal(dot(x[i], b), var=r); line[i] = dot(at[i], b)"""
     )
-    post = model.infer({"seen": x + rng.normal(size=x.shape), "y": x @ [2, -1] + rng.normal(size=200), "at": x})
+    post = model.infer({"seen": x + rng.normal(size=x.shape), "y": x @ [2, -1] + rng.normal(size=200), "at": x, "r": r})
     assert post.predict({"at": [[1, 2]]})["line"].var[0] == pytest.approx([1, 2] @ post["b"].cov @ [1, 2])
 
 
@@ -96,6 +97,13 @@ def test_a_rotation_does_not_spread_the_products():
         np.sqrt(0.01 + np.mean((post["y"].mean - whole)[gaps] ** 2)), rel=0.1
     )
     assert np.median(post.sample(400)["y"].std(axis=0)[gaps] / post["y"].sd[gaps]) == pytest.approx(1, abs=0.1)
+
+
+def test_carried_factors_do_not_spread_their_product():
+    (user, item), y = np.indices((40, 2)).reshape(2, -1), one_factor(40, 1e-4)["y"].ravel()
+    model = fgdsl.parse(FACTOR.replace("y[i, j] ~ Normal(w[j] * z[i]", "y[n] ~ Normal(w[item[n]] * z[user[n]]"))
+    post = model.infer({"y": np.append(y, np.nan), "user": [*user, 3], "item": [*item, 1], "r": 1e-4})
+    assert post.predict({"user": [3], "item": [1]})["y"].sd[0] == pytest.approx(post["y"].sd[-1], rel=0.05)
 
 
 def test_a_cut_that_stays_is_named(monkeypatch):

@@ -156,3 +156,15 @@ def test_a_conjugate_prior_s_own_parameters():
     k = rng.binomial(50, rng.beta(3, 7, 30))
     post = fgdsl.parse("p[j] ~ Beta(a, b); k[j] ~ Binomial(50, p[j])").infer({"k": k, "a": 1, "b": 1}, learn=["a", "b"])
     assert_maximum(post, lambda z: stats.betabinom.logpmf(k, 50, *np.exp(z)).sum(), np.log(list(post.params.values())))
+
+
+@pytest.mark.parametrize(
+    "spread, start, limit", [("S", 1.0, "infinite"), ("S", np.eye(2), "infinite"), ("precision=S", 1.0, "zero")]
+)
+def test_separated_labels_have_no_best_prior(spread, start, limit):
+    rng = np.random.default_rng(0)
+    x, model = rng.normal(size=(40, 2)), fgdsl.parse(f"beta ~ Normal(0, {spread}); z[i] ~ Probit(dot(x[i], beta))")
+    separated, mixed = (
+        model.infer({"x": x, "z": x @ [1, -1] > noise * rng.normal(size=40), "S": start}, learn="S") for noise in (0, 1)
+    )
+    assert f"best value is {limit}" in separated.remarks[0] and not mixed.remarks

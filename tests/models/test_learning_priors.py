@@ -147,7 +147,9 @@ def test_vectors_with_gaps(mean):
     np.testing.assert_allclose(post["y"].sd[::2, 1], np.sqrt(squares / 100), rtol=0.07)
     assert np.diff(post.history).min() > -1e-9
     if mean == "m":
-        assert post["m"].sd[1] == pytest.approx(np.sqrt(squares / 100**2 + weights[0] ** 2 * y[:, 0].var() / 200), rel=0.05)
+        assert post["m"].sd[1] == pytest.approx(
+            np.sqrt(squares / 100**2 + weights[0] ** 2 * y[:, 0].var() / 200), rel=0.05
+        )
 
 
 def test_a_mixture_with_gaps_is_calibrated():

@@ -98,7 +98,9 @@ def find_unknowns(model: TypedModel, query: Collection[str], maximise: bool, at_
             relation.value.contains(lambda e: e.op == "noise" and e.args[0].rank >= 2),
         )
         kinds = {"discrete" if name in discrete else variables[name].values for name in reads}
-        return (maximise or at_points) and has_matrix and (kinds >= {"discrete", "real"} or not kinds.isdisjoint(FAMILIES))
+        return (
+            (maximise or at_points) and has_matrix and (kinds >= {"discrete", "real"} or not kinds.isdisjoint(FAMILIES))
+        )
 
     def is_predicted(name: str) -> bool:
         if expansions.covers(name):
