@@ -87,7 +87,7 @@ def _has_collapsed(problem: Problem, trial: Trial) -> bool:
 
 class _Fit:
     def __init__(self, problem: Problem, states: Sequence[States], grid: Sequence[Scalar], progress: Progress) -> None:
-        self.states = states
+        self.states, self._codes = states, list[bytes]()
         self.problem, self.options, self.grid, self.progress = problem, problem.options, grid, progress
 
     def posterior(self) -> Posterior:
@@ -154,10 +154,16 @@ class _Fit:
 
     def _given_states(self, state: State) -> Trial:
         self.progress.tick()
-        self.problem.memory.clear()  # states may be subscripts, and so change a region's structure
+        self._adopt(state)
         if self.grid:
             return self._integral(state)
         return ascent.settled(self._best_start(state, climb=not self.problem.learned).sweep)
+
+    def _adopt(self, state: State) -> None:
+        """States may be subscripts, and so change a region's structure."""
+        if (codes := [np.asarray(state.values[axis.name]).tobytes() for axis in self.states]) != self._codes:
+            self.problem.memory.clear()
+            self._codes = codes
 
     def _first_state(self, state: State) -> State:
         """For a grid. The model may have no weight at this node, but mistakes in the data show at all nodes."""
@@ -200,6 +206,7 @@ class _Fit:
 
     def _settled(self, state: State) -> Sweep | None:
         """None where the evidence is undefined, or is that of a loop which did not converge, and so arbitrary."""
+        self._adopt(state)
         with suppress(Error, np.linalg.LinAlgError):
             sweep = self.problem.attempt(state)
             sweep = sweep and ascent.settled(sweep)

@@ -8,8 +8,9 @@ every second node gives the same answer. Several modes each get such a grid, and
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from itertools import compress, product
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from scipy import special
@@ -18,6 +19,7 @@ from fgdsl.arrays import Floats
 from fgdsl.errors import InferenceError
 from fgdsl.fitting import mixing, points
 from fgdsl.fitting.averaged import Averaged
+from fgdsl.fitting.keeping import Keeper
 from fgdsl.fitting.sweep import State, Sweep
 from fgdsl.runtime.results import Posterior, Real
 
@@ -74,6 +76,7 @@ class _Node(NamedTuple):
     log_weight: float
     free: Floats
     sweep: Sweep | None
+    posterior: Posterior | None = None  # in its place, if no input is learned
 
 
 class _Peak(NamedTuple):
@@ -151,8 +154,9 @@ class Integral(Averaged):
     ) -> None:
         super().__init__(learned, state)
         self.axes, self._solve, self.state, self._tick = axes, solve, state, tick
+        self._keeper = Keeper(solve)
         peaks = self._peaks()
-        patches = [_Patch(axes, self._at, peak, peaks) for peak in peaks]
+        patches = [_Patch(axes, self._at if learned else self._kept, peak, peaks) for peak in peaks]
         self._nodes = [node for patch in patches for node in patch.nodes]
         self.converged = all(patch.converged for patch in patches)
         self.objective = float(special.logsumexp([node.log_weight for node in self._nodes]))
@@ -170,6 +174,12 @@ class Integral(Averaged):
         return _Node(
             sweep.objective + sum(axis.log_slope(s) for axis, s in zip(self.axes, free, strict=True)), free, sweep
         )
+
+    def _kept(self, free: Floats) -> _Node:
+        node = self._at(free)
+        with suppress(InferenceError):  # which matters only if the node weighs something
+            return node._replace(sweep=None, posterior=node.sweep and self._keeper.kept(node.sweep))
+        return self._at(free)
 
     def _scan(self) -> list[_Node]:
         """The local maxima along a line in each direction, the highest first."""
@@ -237,7 +247,7 @@ class Integral(Averaged):
     def posterior(self) -> Posterior:
         weights = special.softmax([node.log_weight for node in self._nodes])
         weights, nodes = weights[weights > 0], list(compress(self._nodes, weights > 0))
-        parts = [node.sweep.posterior() for node in nodes if node.sweep]
+        parts = [node.sweep.posterior() if node.sweep else cast(Posterior, node.posterior) for node in nodes]
         for node, part in zip(nodes, parts, strict=True):
             part.node = {axis.name: axis.value(free) for axis, free in zip(self.axes, node.free, strict=True)}
         mixed = mixing.mixture(weights, parts)

@@ -177,3 +177,16 @@ def test_gibbs_starts_off_poles_and_within_bounds():
     data = {"x": [0, 1, 2], "y": [0, 0.5, 0.7]}
     drawn, post = model.infer(data, method="gibbs", draws=100), model.infer(data)
     assert [drawn[name].mean for name in "Ks"] == pytest.approx([post[name].mean for name in "Ks"], abs=0.06)
+
+
+def test_large_nodes_are_solved_again_when_needed(monkeypatch):
+    model = fgdsl.parse(
+        "q ~ Gamma(shape=2, rate=2); x[0] ~ Normal(zeros(2), 1); x[t] ~ Normal(x[t-1], var=q); y[t] ~ Normal(sum(x[t]), 1)"
+    )
+    data = {"y": np.random.default_rng(0).normal(size=12).cumsum()}
+    whole = model.infer(data)
+    monkeypatch.setattr("fgdsl.fitting.keeping.LARGE", 0)
+    slim = model.infer(data)
+    assert not any(isinstance(part.regions, list) for part in slim.parts[1])
+    for read in (lambda p: p["x"].cov, lambda p: p.sample(5)["x"], lambda p: p.predict({"t": 2})["y"].var):
+        np.testing.assert_allclose(read(slim), read(whole))
