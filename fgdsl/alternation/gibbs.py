@@ -20,7 +20,7 @@ from fgdsl.arrays import Array, Floats, Shape
 from fgdsl.errors import Error, InferenceError
 from fgdsl.fitting.grid import Scalar
 from fgdsl.fitting.progress import Progress
-from fgdsl.fitting.starts import Start
+from fgdsl.fitting.starts import TRIAL_ITERATIONS, Start, Starting, best_of
 from fgdsl.fitting.sweep import Prior
 from fgdsl.regions import discrete
 from fgdsl.regions.discrete.factors import Elements
@@ -31,9 +31,9 @@ from fgdsl.rules import predict
 from fgdsl.rules.distributions import Categorical
 from fgdsl.runtime.options import Options
 from fgdsl.runtime.results import Discrete, Posterior
-from fgdsl.tracing import MEAN, Source, Traced, backward, directly, plain
+from fgdsl.tracing import MEAN, Source, Traced, backward, directly
 
-STARTS, SEEDED_TURNS, TRIAL_TURNS = 5, 5, 20
+OTHER_STARTS, SEEDED_TURNS = 4, 5
 MOST_NUMBERS = 1 << 25  # that are kept of all draws; beyond it they are thinned
 MIXED = 1.05  # the largest R-hat that counts as converged
 TINY = 1e-300
@@ -50,11 +50,11 @@ def sample(
 ) -> Posterior:
     """With `collapsed`, the `grid`'s scalars are drawn with the regions summed out. With `fixed`, no factor changes."""
     rng, new_chain = np.random.default_rng(options.rng), partial(Chain, given, options, priors, grid, collapsed, fixed)
-    warm_up = 10 if fixed else max(options.draws // 4, TRIAL_TURNS)
+    warm_up = 10 if fixed else max(options.draws // 4, TRIAL_ITERATIONS)
     scout = new_chain(rng, Start(0, rng))
     scout.turn(0)
     if scout.has_gates:  # all chains leave from the best of some starts, so that they name the states alike
-        scout = max((scout, *(new_chain(rng, Start(number, rng)) for number in range(1, STARTS))), key=Chain.trial)
+        scout = best_of(scout.advance(TRIAL_ITERATIONS), partial(new_chain, rng), OTHER_STARTS, rng)
     kept: dict[str, list[Array]] = defaultdict(list)
     states: dict[str, dict[Any, int]] = defaultdict(dict)
     with closing(Progress(options.progress)) as progress:
@@ -119,7 +119,7 @@ def _kept(seeds: Sequence[tuple[Any, Any]]) -> dict[str, tuple[Floats, ...]]:
     return {key: arrays for key, arrays in seeds if isinstance(key, str)}
 
 
-class Chain:
+class Chain(Starting):
     """It is the `sweep` that `given` is handed. A probe only weighs the present state, under other scalars."""
 
     def __init__(
@@ -146,7 +146,7 @@ class Chain:
         self._regions: dict[str, slices.Ellipses] = defaultdict(lambda: slices.Ellipses(rng))
         self._remembered: dict[str, tuple[Floats, ...]] = {}
         self._free, self._widths, self._turns = np.full(len(grid), START), np.ones(len(grid)), 0
-        self._start: Start | None = start
+        self.start: Start | None = start
         self.has_gates = False
         self._values = {prior.name: prior.family(prior.name, prior.shape, {}).expected(MEAN) for prior in priors}
         for _ in range(2 if priors else 0):
@@ -172,25 +172,27 @@ class Chain:
         if next(stages) == -math.inf and warming is None:
             raise InferenceError("Gibbs sampling found no point that meets all constraints")
         seeds, posterior = next(stages), next(stages)
-        self.has_gates |= bool(self._start and self._start.rows)
+        self.has_gates |= bool(self.start and self.start.rows)
         self._remembered |= _kept(seeds)
         flows, group = backward(seeds), self._turns % (1 + max((prior.group for prior in self._priors), default=0))
         for prior in (prior for prior in self._priors if prior.group == group):
             drawn = self._belief(prior, flows).at(self.rng.random((1, *prior.shape)))[0]
             self._values[prior.name] = np.where(drawn == 1, 1 - 1e-16, np.where(drawn == 0, TINY, drawn))
         self._turns += 1
-        self._start = self._start if self._turns < SEEDED_TURNS else None
+        self.start = self.start if self._turns < SEEDED_TURNS else None
         return posterior
 
-    def trial(self) -> float:
-        """The log weight that a short run reaches."""
-        for number in range(TRIAL_TURNS):
+    def advance(self, iterations: int) -> Chain:
+        for number in range(iterations):
             self.turn(number)
-        return self._weight()
+        return self
+
+    def merit(self) -> tuple[bool, float]:
+        return True, self._weight()
 
     def follow(self, other: Chain) -> None:
         self._values, self._remembered, self._free = dict(other._values), dict(other._remembered), other._free.copy()
-        self._start = None
+        self.start = None
 
     def _begin(self) -> tuple[Iterator[Any], Any]:
         def source(value: Floats) -> Source:
@@ -226,16 +228,6 @@ class Chain:
 
     def recall(self, key: str) -> tuple[Floats, ...]:
         return self._remembered.get(key, ())
-
-    def guess(self, variable: Any) -> Floats:
-        assert self._start
-        return self._start.values(variable)
-
-    def seeded(
-        self, key: str, log_weights: Any, ports: int, plate: Shape, data: Any = None, shared: Sequence[int] = ()
-    ) -> Floats:
-        table = plain(log_weights)
-        return self._start.table(key, table, ports, math.prod(plate), data, shared) if self._start else table
 
     def draws(self, names: Sequence[str], plate: Shape) -> list[Floats]:
         return [np.ones((1, *plate)), *(self._values[name][(None,) * (1 + len(plate))] for name in names)]

@@ -16,14 +16,12 @@ from fgdsl.fitting.enumeration import Enumeration, States
 from fgdsl.fitting.grid import Integral, Scalar
 from fgdsl.fitting.optimiser import Trial
 from fgdsl.fitting.progress import Progress
-from fgdsl.fitting.starts import Start
+from fgdsl.fitting.starts import MARGIN, TRIAL_ITERATIONS, Start, best_of
 from fgdsl.fitting.sweep import Prior, Problem, State, Sweep
 from fgdsl.runtime.options import Options
 from fgdsl.runtime.results import Discrete, Posterior
 
 STARTS, FEW_STARTS, MANY_ROWS = 8, 2, 10_000
-TRIAL_ITERATIONS = 20  # after which starts are compared
-MARGIN = 0.01  # by which a later start must win
 FAR, BEYOND, LEVEL = 1000, 10.0, 1e-3  # a scale's move, the step past it, and a loss of evidence that is none
 EM_STEPS = 10  # after which they must be shrinking quickly
 
@@ -186,17 +184,10 @@ class _Fit:
             return _Climb(ascent.begin(problem, state, Start(1, rng)), self.progress) if own.is_symmetric else best
         trusted = not own.is_symmetric and bool(problem.learned)
         others = STARTS if own.rows <= MANY_ROWS else 0 if trusted else FEW_STARTS
-        if others:
-            best.advance(TRIAL_ITERATIONS * (3 if trusted else not own.is_symmetric))
-        for number in range(1, others + 1):
-            with suppress(Error, np.linalg.LinAlgError):
-                rival = _Climb(ascent.begin(problem, state, Start(number, rng)), self.progress).advance(
-                    TRIAL_ITERATIONS
-                )
-                sound, objective = rival.merit()
-                if (sound, objective - MARGIN) > best.merit():
-                    best = rival
-        return best
+        if not others:
+            return best
+        best.advance(TRIAL_ITERATIONS * (3 if trusted else not own.is_symmetric))
+        return best_of(best, lambda start: _Climb(ascent.begin(problem, state, start), self.progress), others, rng)
 
     def _em_is_slow(self, history: list[float]) -> bool:
         """Whether quasi-Newton steps should take over."""

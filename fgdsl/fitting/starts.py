@@ -4,17 +4,60 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
 from fgdsl.arrays import Floats, Shape
+from fgdsl.errors import Error
 from fgdsl.regions.gaussian.linear import Variable
+from fgdsl.tracing import plain
 
 SAMPLE = 2000  # rows that are clustered
 CLUSTERINGS = 3
 CERTAINTY = 4.0  # the log odds that a guess gives its state
+TRIAL_ITERATIONS = 20  # after which starts are compared
+MARGIN = 0.01  # by which a later start must win
+
+
+class Run(Protocol):
+    def advance(self, iterations: int) -> Any: ...
+    def merit(self) -> tuple[bool, float]:
+        """Whether it is sound, and its log weight."""
+
+
+R = TypeVar("R", bound=Run)
+
+
+def best_of(first: R, begin: Callable[[Start], R], others: int, rng: np.random.Generator) -> R:
+    """Among a run and short ones from so many other starts. One that fails is passed over."""
+    best, top = first, first.merit()
+    for number in range(1, others + 1):
+        with suppress(Error, np.linalg.LinAlgError):
+            (rival := begin(Start(number, rng))).advance(TRIAL_ITERATIONS)
+            sound, objective = rival.merit()
+            if (sound, objective - MARGIN) > top:
+                best, top = rival, (sound, objective)
+    return best
+
+
+class Starting:
+    """What a program's `given` asks of its sweep about the start, if one is under way."""
+
+    start: Start | None
+
+    def guess(self, variable: Variable) -> Floats:
+        """Values for a factor of a product, before any is remembered."""
+        return (self.start or Start(0, np.random.default_rng(0))).values(variable)
+
+    def seeded(
+        self, key: str, log_weights: Any, ports: int, plate: Shape, data: Any = None, shared: Sequence[int] = ()
+    ) -> Floats:
+        """A table whose states choose among parameters; during a start, perhaps a guess in its place."""
+        table = plain(log_weights)
+        return self.start.table(key, table, ports, math.prod(plate), data, shared) if self.start else table
 
 
 class Start:

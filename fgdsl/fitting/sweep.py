@@ -24,8 +24,7 @@ import numpy as np
 from fgdsl.arrays import Floats, Shape
 from fgdsl.errors import Error, InferenceError
 from fgdsl.fitting import conjugate, points
-from fgdsl.fitting.starts import Start
-from fgdsl.regions.gaussian.linear import Variable
+from fgdsl.fitting.starts import Start, Starting
 from fgdsl.runtime.options import Options
 from fgdsl.runtime.results import Posterior
 from fgdsl.tracing import MEAN, Flow, Source, Traced, backward, directly, node, plain
@@ -73,7 +72,7 @@ class Problem:
         return bool(failed)
 
 
-class Sweep:
+class Sweep(Starting):
     """A learned input's value may be traced, to the numbers that an optimiser varies."""
 
     def __init__(self, problem: Problem, state: State, start: Start | None = None) -> None:
@@ -102,17 +101,6 @@ class Sweep:
     def recall(self, key: str) -> tuple[Floats, ...]:
         """What the last sweep remembered, if there was one."""
         return tuple(self._messages_to(f"tie {key}").values())
-
-    def guess(self, variable: Variable) -> Floats:
-        """Values for a factor of a product, before any is remembered."""
-        return (self.start or Start(0, np.random.default_rng(0))).values(variable)
-
-    def seeded(
-        self, key: str, log_weights: Any, ports: int, plate: Shape, data: Any = None, shared: Sequence[int] = ()
-    ) -> Floats:
-        """A table whose states choose among parameters; during a start, perhaps a guess in its place."""
-        table = plain(log_weights)
-        return self.start.table(key, table, ports, math.prod(plate), data, shared) if self.start else table
 
     def draws(self, names: Sequence[str], plate: Shape) -> list[Floats]:
         """Their weights, and then draws of these parameters, along an axis before those of `plate`."""

@@ -181,7 +181,7 @@ def test_gibbs_starts_off_poles_and_within_bounds():
 
 def test_large_nodes_are_solved_again_when_needed(monkeypatch):
     model = fgdsl.parse(
-        "q ~ Gamma(shape=2, rate=2); x[0] ~ Normal(zeros(2), 1); x[t] ~ Normal(x[t-1], var=q); y[t] ~ Normal(sum(x[t]), 1)"
+        "q ~ Gamma(shape=2, rate=2); x[0] ~ Normal(zeros(2), 1); x[t] ~ Normal(x[t-1], q); y[t] ~ Normal(sum(x[t]), 1)"
     )
     data = {"y": np.random.default_rng(0).normal(size=12).cumsum()}
     whole = model.infer(data)
