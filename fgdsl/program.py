@@ -151,9 +151,8 @@ class Origin:
             for _, part in leaves(posterior):
                 part.lengths = posterior.lengths
                 known = posterior.params | part.node
-                states.append(
-                    state_after(part, self.program.names, model, interface, self.data, growth, self.before, known)
-                )
+                state = state_after(part, self.program.names, model, interface, self.data, growth, self.before, known)
+                states.append(replace(state, curved=self.program.compiled.curved))
             self._states = states
         return self._states
 

@@ -67,6 +67,12 @@ def test_any_spelling_gives_the_filter(spelling, tmp_path):
     assert_follows_the_filter(model, {}, {"y": Y}, (0, 2, 3, 4, 6, 7, 8, 12), tmp_path, messages=messages)
 
 
+def test_refreshed_particles_give_the_filter(tmp_path):
+    model, y = fgdsl.parse(LEVEL + "v ~ Gamma(shape=1, rate=1); y[t] ~ Normal(x[t], v)"), np.tile(Y, 10)
+    assert "moved" in model.filter({"y": y}, messages={"x": Particles(300)}).approximations[1]
+    assert_follows_the_filter(model, {}, {"y": y}, (0, 50, 51, 120), tmp_path, messages={"x": Particles(300)})
+
+
 def test_a_first_step_of_unrelated_unknowns_goes_on(tmp_path):
     assert_follows_the_filter(*example("switching"), range(13), tmp_path)
     assert_follows_the_filter(*example("volatile_level"), range(13), tmp_path, 0.1)

@@ -16,10 +16,10 @@ from fgdsl.arrays import Floats, Integers, Shape
 from fgdsl.message_types import MessageType, Mixture, Particles
 from fgdsl.regions import discrete, gaussian
 from fgdsl.regions.discrete.factors import Elements
+from fgdsl.regions.ending import Ending
 from fgdsl.regions.gaussian.choice import choose
 from fgdsl.regions.gaussian.factors import Definition
 from fgdsl.regions.gaussian.linear import Linear, whole
-from fgdsl.regions.sequential.ending import Ending
 from fgdsl.rules import normal
 from fgdsl.rules.plates import join
 from fgdsl.runtime.options import Options

@@ -14,7 +14,7 @@ from fgdsl.compiler.semantics.model import TypedModel
 from fgdsl.compiler.semantics.names import Names
 from fgdsl.errors import ModelError
 from fgdsl.online.blocks import INFER_AGAIN, ChainBlock
-from fgdsl.regions.sequential.ending import Ending, Part
+from fgdsl.regions.ending import Ending, Part
 from fgdsl.runtime import sampling
 from fgdsl.runtime.columns import Data
 from fgdsl.runtime.results import Posterior

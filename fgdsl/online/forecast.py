@@ -21,7 +21,7 @@ from fgdsl.errors import DataError, Error, ModelError
 from fgdsl.online.chains import affordable
 from fgdsl.online.sequel import appended, axes_after, cut, refuse_growth, within_batch
 from fgdsl.online.state import State
-from fgdsl.regions.sequential.ending import Ending
+from fgdsl.regions.ending import Ending
 from fgdsl.runtime import sampling
 from fgdsl.runtime.axes import Lengths
 from fgdsl.runtime.columns import Data

@@ -20,7 +20,7 @@ from fgdsl.online.blocks import INFER_AGAIN, Block, ChainBlock, DiscreteBlock, G
 from fgdsl.online.chains import chain_block
 from fgdsl.online.clock import Clock
 from fgdsl.regions import discrete, gaussian
-from fgdsl.regions.sequential.ending import Ending, Part
+from fgdsl.regions.ending import Ending, Part
 from fgdsl.runtime.axes import Lengths
 from fgdsl.runtime.binding import arranged
 from fgdsl.runtime.columns import Column, Data, Labels

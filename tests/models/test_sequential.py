@@ -153,6 +153,19 @@ def test_the_pendulum_filter_is_the_unscented_filter():
         assert np.allclose(post["x"].cov[t], cov, atol=1e-10)
 
 
+@pytest.mark.parametrize("regimes", ["", "s[t] ~ Bernoulli(0.5); "])
+@pytest.mark.parametrize(("text", "function"), [("exp(x[t])", np.exp), ("x[t] + x[t]^3", lambda x: x + x**3)])
+def test_a_filter_from_a_very_wide_start_against_a_grid(text, function, regimes):
+    grid, y = np.linspace(0, 2, 801), function(1.0) + np.array([0.1, -0.05, 0.15, 0])
+    noise = "[0.01, 0.01][s[t]]" if regimes else "0.01"
+    model = fgdsl.parse(f"{regimes}x[0] ~ Normal(0, 9); x[t] ~ Normal(x[t-1], 0.002); y[t] ~ Normal({text}, {noise})")
+    likelihoods = stats.norm.pdf(y[:, None], function(grid), 0.1)
+    log_evidence, filtered, _ = on_grid(grid, stats.norm(0, 3), lambda x: x, 0.002, likelihoods)
+    past = model.filter({"y": y}, messages={"x": Mixture()})
+    assert_near(past["x"], *moments(grid, filtered), 0.05)
+    assert past.log_evidence == pytest.approx(log_evidence, abs=0.05)
+
+
 def test_tracking_far_from_the_sensor_is_close_to_least_squares():
     model, data = example("tracking", 15)
     start, step = (np.linalg.inv(np.linalg.cholesky(data[name])) for name in ("V0", "Q"))
@@ -279,6 +292,16 @@ def test_the_smoother_does_not_degenerate_on_a_long_series():
     exact, post = model.infer(data)["x"], model.infer(data, messages={"x": Particles(500)})["x"]
     assert np.sqrt(np.mean((post.mean - exact.mean)[:100] ** 2 / exact.var[:100])) < 0.1
     assert np.mean(post.var[:100] / exact.var[:100]) == pytest.approx(1, abs=0.05)
+
+
+def test_a_static_point_does_not_thin_out_in_a_filter():
+    model = fgdsl.parse(LEVEL + "w ~ Normal(0, var=1); y[t] ~ Normal(x[t] + w * p[t], var=1)")
+    rng = np.random.default_rng(0)
+    data = {"p": rng.normal(size=600), "y": 1.5 * rng.normal(size=600)}
+    exact, past = model.infer(data)["w"], model.filter(data, messages={"x": Particles(2000), "w": Particles(2000)})
+    assert_near(past["w"], exact.mean, exact.sd, 0.5)
+    assert past["w"].interval(0.5)[1] - past["w"].interval(0.5)[0] == pytest.approx(1.35 * exact.sd, rel=0.4)
+    assert not past.remarks and "moved" in past.approximations[1]
 
 
 def test_counts_of_a_population_against_a_grid():

@@ -195,10 +195,28 @@ def normal_law(relation: Relation, unknowns: Unknowns) -> Expr | None:
     return law if law.value in ("Normal", "Certain") and not unknowns.variables[relation.name].states else None
 
 
+def is_bent(law: Expr, unknowns: Unknowns) -> bool:
+    """Whether a Normal's mean is not linear, given the discrete unknowns."""
+    return not is_affine(law.args[0], replace(unknowns, latent=unknowns.real))
+
+
 def nonlinear_names(unknowns: Unknowns) -> list[str]:
     laws = ((relation, normal_law(relation, unknowns)) for relation in statements(unknowns))
-    view = replace(unknowns, latent=unknowns.real)
-    return list(dict.fromkeys(r.name for r, law in laws if law and not is_affine(law.args[0], view)))
+    return list(dict.fromkeys(relation.name for relation, law in laws if law and is_bent(law, unknowns)))
+
+
+def movable(model: TypedModel) -> set[str]:
+    """The static unknowns that may take any value of their kind, whatever the others are."""
+    bound = {
+        name
+        for r in model.relations
+        if r.kind != "~" and r.name not in model.abbreviations
+        for name in (r.name, *r.reads)
+    }
+    for _ in model.abbreviations:
+        bound.update(*(r.reads for r in model.relations if r.name in bound & model.abbreviations))
+    static = (v for v in model.variables.values() if time_axis(v) is None and not v.observed and v.name not in bound)
+    return {v.name for v in static if v.values in ("real", "positive", "probability")} - model.abbreviations
 
 
 def _varies(expr: Expr, unknowns: Unknowns) -> bool:

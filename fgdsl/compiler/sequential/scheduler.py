@@ -17,7 +17,7 @@ from fgdsl.compiler.schedule.steps import FUNCTION, Schedule
 from fgdsl.compiler.semantics.expressions import Expr
 from fgdsl.compiler.semantics.model import TypedModel
 from fgdsl.compiler.sequential.printer import RowPrinter
-from fgdsl.compiler.sequential.roles import HIDDEN, Roles, held_steps, nonlinear_names, time_axis
+from fgdsl.compiler.sequential.roles import HIDDEN, Roles, held_steps, is_bent, movable, nonlinear_names, time_axis
 from fgdsl.compiler.sequential.stages import STATE, Stage
 from fgdsl.message_types import Particles
 
@@ -31,8 +31,9 @@ def schedule_chain(
         context.length(dim)
     steps.heading = "Unknowns"
     request, held = context.request, held_steps(model, context.request)
+    moving = movable(model) if request.task == "filter" else set()
     for name, array in context.arrays.items():
-        steps.define(array, _unknown(context, name, name in roles.gaussian, held.get(name, 0)))
+        steps.define(array, _unknown(context, name, name in roles.gaussian, held.get(name, 0), name in moving))
     belief, factors = steps.reserve("belief"), []
     for stage in stages:
         has_gaps = any(context.model.variables[name].gaps for name in stage.body.variables)
@@ -100,7 +101,7 @@ def _notes(roles: Roles, stages: Sequence[Stage]) -> Iterator[str]:
         yield f"{name} is averaged over quasi-random draws from the posterior."
 
 
-def _unknown(context: Context, name: str, is_gaussian: bool, held: int) -> str:
+def _unknown(context: Context, name: str, is_gaussian: bool, held: int, moves: bool) -> str:
     variable = context.model.variables[name]
     arguments = [quoted(name), context.shape(name), *([context.state_count(name)] if variable.states else [])]
     arguments += [f"time_axis={time_axis(variable)}"] * (time_axis(variable) is not None)
@@ -108,6 +109,7 @@ def _unknown(context: Context, name: str, is_gaussian: bool, held: int) -> str:
     arguments += ["declared=True"] * bool(variable.declared and variable.states)
     arguments += ["hidden=True"] * name.startswith(HIDDEN)
     arguments += [f"held={held}"] * bool(held)
+    arguments += [f"moves={quoted(variable.values)}"] * moves
     kind = "states" if variable.states else "gaussian" if is_gaussian else "points"
     return f"sequential.{kind}({', '.join(arguments)})"
 
@@ -147,6 +149,8 @@ def _factor(context: Context, stage: Stage) -> str:
         arguments.append(f"seen=plates.rows(np.zeros({own}), {plate}, axes={rank})")
     if stage.rule == "Normal" and body.args[-1].op == "noise" and body.args[1].args[0].rank >= 2:
         arguments.append("full=True")
+    if stage.rule == "Normal" and is_bent(stage.body, context.unknowns):
+        arguments.append("bent=True")
     if stage.rule == "Predict" and variable:
         arguments += [f"states={context.state_count(stage.name)}"] if variable.states else [f"own={own}"] * bool(rank)
         arguments += ["lists_values=True"] * counts_states(context, stage.as_prediction())

@@ -92,23 +92,23 @@ class Answers:
 
 
 class Quantiles(Answers):
-    """Answers one question, with a quantile in place of each mean."""
+    """Answers some questions with quantiles."""
 
-    def __init__(self, question: Predict, level: float) -> None:
-        super().__init__([question])
-        self.question, self.level = question, level
+    def __init__(self, questions: Sequence[Predict], levels: Sequence[float]) -> None:
+        super().__init__(questions)
+        self.levels, self.found = levels, {q: np.zeros((len(levels), *own.shape)) for q, own in self.first.items()}
 
     def record(self, rows: Sequence[tuple[Placed, int]], belief: Components, weights: Floats) -> None:
-        question = self.question
-        for placed, row in (each for each in rows if each[0].factor is question):
+        for placed, row in (each for each in rows if each[0].factor in self.found):
+            question = placed.factor
             arguments, cloud = self._cloud(placed, row, belief, weights)
             values = question.function(*arguments)
             if not isinstance(question, Query):
                 cloud = np.broadcast_to(cloud, (math.ceil(DRAWS / cloud.size), *cloud.shape))
                 values = values.draw(self.rng, cloud.shape + question.own)
-            values = np.broadcast_to(values, cloud.shape + question.own)[cloud > 0]
-            found = np.quantile(values, self.level, axis=0, weights=cloud[cloud > 0], method="inverted_cdf")
-            self.first[question][row] = found
+            columns = filled(values, cloud.shape + question.own).reshape(cloud.size, -1).T
+            for found, level in zip(self.found[question][:, row], self.levels, strict=True):
+                found.flat = [_quantile(column.copy(), cloud.flatten(), level) for column in columns]
 
 
 class Paths(Answers):
@@ -152,6 +152,30 @@ def _white(size: int, count: int) -> Floats:
     count = max(count, 4 << size.bit_length())
     points = special.ndtri(qmc.Sobol(size, scramble=False).random(count) + 0.5 / count)
     return np.asarray(np.linalg.solve(np.linalg.cholesky(points.T @ points / count), points.T).T)
+
+
+@kernel
+def _quantile(values: Floats, weights: Floats, level: float) -> float:
+    """The least value with that share of the weight up to it, by selection. Both arrays are overwritten."""
+    count, wanted = 0, 0.0
+    for k in range(len(values)):
+        values[count], weights[count], wanted = values[k], weights[k], wanted + level * weights[k]
+        count += weights[count] > 0
+    while True:
+        pivot, below, at, kept = values[count // 2], 0.0, 0.0, 0
+        for k in range(count):
+            below += weights[k] * (values[k] < pivot)
+            at += weights[k] * (values[k] == pivot)
+        if below < wanted <= below + at:
+            return pivot
+        side = -1.0 if wanted <= below else 1.0
+        wanted -= (below + at) * (side > 0)
+        for k in range(count):
+            values[kept], weights[kept] = values[k], weights[k]
+            kept += side * (values[k] - pivot) > 0
+        if not kept:
+            return pivot
+        count = kept
 
 
 @kernel

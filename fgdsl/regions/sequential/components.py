@@ -12,8 +12,8 @@ from numpy.random import Generator
 
 from fgdsl.arrays import Array, Floats, Integers, Shape
 from fgdsl.errors import InferenceError
+from fgdsl.regions.ending import Part
 from fgdsl.regions.sequential import gaussians
-from fgdsl.regions.sequential.ending import Part
 from fgdsl.regions.sequential.factors import Choose, Normal, Resume, Weigh
 from fgdsl.regions.sequential.timeline import Placed, Timeline
 
@@ -26,6 +26,11 @@ def filled(values: Any, shape: Shape) -> Floats:
 
 def workspace(size: int) -> Floats:
     return np.zeros((3, size + 1, size + 1))
+
+
+def diversity(labels: Integers, weights: Floats) -> float:
+    """The effective number of labels."""
+    return 1 / float(np.square(np.bincount(labels, weights)).sum())
 
 
 def pick(log_weights: Floats, rng: Generator) -> Integers:
@@ -80,6 +85,10 @@ class Components:
             else:
                 values = np.moveaxis(self.points[own], -1, 0) if own.ndim else self.points[own]
                 yield values if variable.states is None else values.astype(np.intp)
+
+    def distinct(self, slot: int, weights: Floats) -> float:
+        """The effective number of values that a point has."""
+        return diversity(np.unique(self.points[slot], return_inverse=True)[1], weights)
 
     def sigma_points(self, slots: Integers) -> tuple[Floats, Floats]:
         """The roots (K, n, n) of the covariances of some slots, and the points (2n + 1, K, n)."""
@@ -185,17 +194,39 @@ class Components:
         self.points[placed.target[row]] = values.reshape(len(values), -1).T
 
     def _define(self, placed: Placed, row: int, rng: Any, given: Any) -> None:
-        factor, slots, outputs, count = placed.factor, placed.inputs[row], placed.outputs[row], len(self)
-        roots, points = self.sigma_points(slots)
-        mean, noise = factor.function(*self.arguments(placed, row, points))
-        values = filled(mean, (len(points), count, *factor.own)).reshape(len(points), count, factor.size)
-        noise = filled(noise, (count, *factor.noise_shape)).reshape(count, factor.size, factor.width)
-        work = workspace(max(len(slots), factor.size))
-        self.misfits += gaussians.define(self.mean, self.cov, slots, outputs, roots, points, values, noise, work)
-        if not math.isfinite(values.sum() + noise.sum()):
-            self.log_weights[~np.isfinite(values.sum(axis=(0, 2)) + noise.sum(axis=(1, 2)))] = np.nan
+        factor, outputs = placed.factor, placed.outputs[row]
+        misfits, noise = self._fit_line(placed, row, self)
+        self.misfits += misfits
         if given is not None:
+            if (
+                factor.is_bent
+                and rng is None
+                and gaussians.is_sharp(self.cov, outputs, filled(given, given.shape), noise)
+            ):
+                self._fit_about_posterior(placed, row, given)
             self.condition(outputs, given)
         if factor.target is not None and not placed.is_gaussian:
             self.realise(outputs, rng)
             self.points[placed.target[row]] = self.mean[:, outputs].T
+
+    def _fit_line(self, placed: Placed, row: int, about: Components) -> tuple[float, Floats]:
+        """Set a Normal's outputs, by sigma points of `about`. Gives the share of bad fits, and the noise."""
+        factor, slots, outputs, count = placed.factor, placed.inputs[row], placed.outputs[row], len(self)
+        roots, points = about.sigma_points(slots)
+        mean, noise = factor.function(*self.arguments(placed, row, points))
+        values = filled(mean, (len(points), count, *factor.own)).reshape(len(points), count, factor.size)
+        noise = filled(noise, (count, *factor.noise_shape)).reshape(count, factor.size, factor.width)
+        work = workspace(max(len(slots), factor.size))
+        if not math.isfinite(values.sum() + noise.sum()):
+            self.log_weights[~np.isfinite(values.sum(axis=(0, 2)) + noise.sum(axis=(1, 2)))] = np.nan
+        return gaussians.define(self.mean, self.cov, slots, outputs, roots, points, values, noise, work), noise
+
+    def _fit_about_posterior(self, placed: Placed, row: int, given: Floats) -> None:
+        about, slots = self.take(everyone := np.arange(len(self))), placed.inputs[row]
+        for turn in range(gaussians.MOST_TURNS - 1):
+            posterior = self.take(everyone)
+            posterior.condition(placed.outputs[row], given)
+            if gaussians.follow(posterior.mean, posterior.cov, self.cov, slots, about.mean, about.cov, turn):
+                return
+            self._fit_line(placed, row, about)
+        self.misfits += gaussians.UNSETTLED

@@ -11,7 +11,7 @@ import numpy as np
 
 from fgdsl.arrays import Array, Floats, Integers, Mask, Shape
 from fgdsl.errors import InferenceError
-from fgdsl.regions.sequential.ending import Part
+from fgdsl.regions.ending import Part
 from fgdsl.rules import plates
 
 
@@ -26,6 +26,7 @@ class Variable:
     declared: bool = False  # elements with no definition have weight 1
     hidden: bool = False  # the compiler added it
     held: int = 0  # how many of its last steps a later run needs; 1 for all of a static unknown
+    moves: str = ""  # where a filter may move its particles: "real", "positive" or "probability"
 
     def times(self) -> Integers:
         """The step of each element, or -1."""
@@ -133,8 +134,10 @@ class Choose(Factor):
 class Normal(Factor):
     """The function gives a mean and a variance; if `full`, a covariance along the last axis."""
 
-    def __init__(self, *arguments: Any, full: bool = False, **details: Any) -> None:
+    def __init__(self, *arguments: Any, full: bool = False, bent: bool = False, **details: Any) -> None:
+        """If it is `bent`, its mean is not linear."""
         super().__init__(*arguments, **details)
+        self.is_bent = bent
         self.size, self.width = math.prod(self.own), self.own[-1] if full else 1
         self.noise_shape = self.own + self.own[-1:] * full
 

@@ -15,6 +15,9 @@ from fgdsl.kernels import kernel
 VANISHED = 1e-13  # what is left of a variance that has been explained away entirely
 MATCH = 1e-6  # how closely, in relative terms, a certain value must be met
 TRACE = 1e-11  # of a prediction's covariance, added to a posterior's so that a slope shows where that is certain
+SHARP = 5.0  # an observation's variance over its noise, above which the line is fitted again about the posterior
+SETTLED, MOST_TURNS, FULL_TURNS = 1e-3, 60, 8  # in deviations; later turns go half the way
+UNSETTLED = 10  # the misfits for which a line counts if it does not settle
 OPERATIONS = ("add", "sub", "mul", "truediv", "pow", "abs", "sqrt", "exp", "log", "sin", "cos", "tanh")
 
 
@@ -130,6 +133,43 @@ def _condition(mean: Floats, cov: Floats, k: int, slots: Integers, values: Float
 
 
 @kernel
+def is_sharp(cov: Floats, outputs: Integers, values: Floats, noise: Floats) -> bool:
+    """Whether observing the outputs would leave some component far narrower than where its line was fitted."""
+    for k in range(len(cov)):
+        for o in range(len(outputs)):
+            if (
+                values[0, o] == values[0, o]
+                and cov[k, outputs[o], outputs[o]] > SHARP * noise[k, o, o % noise.shape[2]]
+            ):
+                return True
+    return False
+
+
+@kernel
+def follow(mean: Floats, cov: Floats, prior: Floats, slots: Integers, centre: Floats, about: Floats, turn: int) -> bool:
+    """Move the belief about which lines are fitted, `centre` and `about`, to the posterior. Tell if it was there."""
+    has_settled, stride = turn > 0, 1.0 if turn < FULL_TURNS else 0.5
+    for k in range(len(mean)):
+        for i in slots:
+            sd = math.sqrt(abs(cov[k, i, i] + TRACE * prior[k, i, i]))
+            change = abs(mean[k, i] - centre[k, i]) + abs(sd - math.sqrt(abs(about[k, i, i])))
+            has_settled &= not change > SETTLED * sd
+            centre[k, i] = stride * mean[k, i] + (1 - stride) * centre[k, i]
+            for j in slots:
+                about[k, i, j] = stride * (cov[k, i, j] + TRACE * prior[k, i, j]) + (1 - stride) * about[k, i, j]
+    return has_settled
+
+
+@kernel
+def _copy(mean: Floats, cov: Floats, new_mean: Floats, new_cov: Floats, k: int) -> None:
+    """From the one Gaussian of the first pair to number k of the second."""
+    for i in range(mean.shape[1]):
+        new_mean[k, i] = mean[0, i]
+        for j in range(mean.shape[1]):
+            new_cov[k, i, j] = cov[0, i, j]
+
+
+@kernel
 def _revise(
     mean: Floats, cov: Floats, k: int, kept: Integers, new_mean: Floats, new_cov: Floats, j: int, work: Floats
 ) -> None:
@@ -241,6 +281,7 @@ def forward(
     """
     size, zero = means.shape[1], np.intp(0)
     mean, cov, about = np.zeros((1, size)), np.zeros((1, size, size)), np.zeros((1, size, size))
+    centre, prior_mean, prior = np.zeros((1, size)), np.zeros((1, size)), np.zeros((1, size, size))
     values, seen, root = np.zeros((len(registers), 1, size)), np.zeros((1, size)), work[2]
     log_evidence, misfits, noises = 0.0, 0, np.zeros(size * size)
     for number in range(len(rows)):
@@ -250,33 +291,41 @@ def forward(
         slots, outputs = integers[start : start + n], integers[start + n : start + n + m]
         if is_refined:
             for i in slots:
+                centre[0, i] = means[step, i]
                 for j in slots:
                     about[0, i, j] = covs[step, i, j] + TRACE * cov[0, i, j]
-        _factorise(about if is_refined else cov, zero, slots, root)
-        _spread(means if is_refined else mean, step if is_refined else zero, slots, root, registers, zero)
-        for lane in range(2 * n + 1):
-            for i in range(data):
-                registers[lane, 0, n + i] = floats[at + i]
-        _evaluate(tape[layouts[which, 4] : layouts[which, 5]], registers, 2 * n + 1)
         for o in range(m):
             seen[0, o] = floats[at + data + o]
+        for turn in range(MOST_TURNS):
+            _factorise(about if is_refined or turn else cov, zero, slots, root)
+            _spread(centre if is_refined or turn else mean, zero, slots, root, registers, zero)
             for lane in range(2 * n + 1):
-                values[lane, 0, o] = registers[lane, 0, integers[results + o]]
-        for o in range(m * width):
-            noises[o] = registers[0, 0, integers[results + m + o]]
-        noise = noises[: m * width].reshape((1, m, width))
-        misfits += _define(mean, cov, zero, slots, outputs, root, registers, values, noise, work)
-        for o in outputs:
-            log_evidence += 0 * (mean[0, o] + cov[0, o, o])
-        log_evidence += _condition(mean, cov, zero, outputs, seen, np.bool_(zero))
+                for i in range(data):
+                    registers[lane, 0, n + i] = floats[at + i]
+            _evaluate(tape[layouts[which, 4] : layouts[which, 5]], registers, 2 * n + 1)
+            for o in range(m):
+                for lane in range(2 * n + 1):
+                    values[lane, 0, o] = registers[lane, 0, integers[results + o]]
+            for o in range(m * width):
+                noises[o] = registers[0, 0, integers[results + m + o]]
+            noise = noises[: m * width].reshape((1, m, width))
+            misfits += _define(mean, cov, zero, slots, outputs, root, registers, values, noise, work) and not turn
+            for o in outputs:
+                log_evidence += 0 * (mean[0, o] + cov[0, o, o])
+            iterates = turn > 0 or (layouts[which, 9] > 0 and not is_refined and is_sharp(cov, outputs, seen, noise))
+            if iterates:
+                _copy(mean, cov, prior_mean, prior, zero)
+            log_density = _condition(mean, cov, zero, outputs, seen, np.bool_(zero))
+            misfits += UNSETTLED * (turn + 1 == MOST_TURNS)
+            if not iterates or turn + 1 == MOST_TURNS or follow(mean, cov, prior, slots, centre, about, turn):
+                log_evidence += log_density
+                break
+            _copy(prior_mean, prior, mean, cov, zero)
         if not log_evidence > -math.inf:
             return log_evidence, misfits, number
         if number + 1 == len(rows) or rows[number + 1, 0] != step:
             for each in range(step, rows[number + 1, 0] if number + 1 < len(rows) else len(means)):
-                for i in range(size):
-                    means[each, i] = mean[0, i]
-                    for j in range(size):
-                        covs[each, i, j] = cov[0, i, j]
+                _copy(mean, cov, means, covs, each)
     return log_evidence, misfits, -1
 
 

@@ -12,10 +12,10 @@ import numpy as np
 from fgdsl.arrays import Floats, Integers
 from fgdsl.errors import InferenceError
 from fgdsl.kernels import kernel
+from fgdsl.regions.ending import Ending
 from fgdsl.regions.sequential import gaussians
 from fgdsl.regions.sequential.answers import Answers, Paths
 from fgdsl.regions.sequential.components import Components, pick, workspace
-from fgdsl.regions.sequential.ending import Ending
 from fgdsl.regions.sequential.particles import Particles
 from fgdsl.regions.sequential.plan import Belief, Plan, Run
 from fgdsl.regions.sequential.timeline import Timeline

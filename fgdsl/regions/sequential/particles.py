@@ -17,10 +17,11 @@ from numpy.random import Generator
 from fgdsl.arrays import MEMORY_LIMIT, Floats, Integers
 from fgdsl.errors import InferenceError
 from fgdsl.kernels import kernel
+from fgdsl.regions.ending import Ending
 from fgdsl.regions.sequential.answers import Answers
-from fgdsl.regions.sequential.components import Components, pick
-from fgdsl.regions.sequential.ending import Ending
+from fgdsl.regions.sequential.components import Components, diversity, pick
 from fgdsl.regions.sequential.plan import Plan, Run
+from fgdsl.regions.sequential.refreshing import refresh
 from fgdsl.regions.sequential.timeline import HORIZON, Placed, Timeline
 
 RESAMPLE_BELOW = 0.5  # of the particles, in effective sample size
@@ -54,7 +55,7 @@ class Particles(Plan):
         if timeline.past.generator and timeline.filters:
             rng.bit_generator.state = timeline.past.generator
         drawn = tuple(v.name for v in timeline.variables if not (v.hidden or timeline.roles[v.name]))
-        run.ending = Ending((), 0, count, drawn)
+        run.ending = Ending((), 0, count, drawn, timeline.past.has_moved)
         sizes, fewest, starts, history = np.empty(timeline.steps), math.inf, [], list[Components]()
         founders = self._everyone  # a Gaussian that lasts long sums up a particle's whole line of descent
         has_lasting = bool(np.any(timeline.gaussians.last - timeline.gaussians.first > HORIZON))
@@ -66,7 +67,7 @@ class Particles(Plan):
             if answers and not smooths:
                 answers.record(questions, weighed, weights)
             if answers and step and timeline.closes[step] and not timeline.closes[step - 1]:
-                fewest = min(fewest, self._distinct(weighed, weights, step), _diversity(founders, weights))
+                fewest = min(fewest, self._distinct(weighed, weights, step), diversity(founders, weights))
             if has_lasting:
                 founders = self._everyone if timeline.closes[step] else founders[belief.origin]
         run.effective_sample_size = np.full(timeline.times.max(initial=-1) + 1, float(count))
@@ -74,6 +75,8 @@ class Particles(Plan):
         run.effective_sample_size = run.effective_sample_size[timeline.past.window :]
         least = sizes.min(initial=count)
         run.approximations.append(f"Monte Carlo with {self.method}; the least effective sample size is {least:.0f}.")
+        if run.ending.has_moved:
+            run.approximations.append("Static unknowns were moved a little whenever few distinct values were left.")
         if answers and smooths:
             fewest = min(fewest, self._smooth(self._backward(history, starts[:-1]), answers, rng))
         if (worst := min(least, fewest)) < min(FEW, count / 10):
@@ -104,7 +107,10 @@ class Particles(Plan):
         if size >= RESAMPLE_BELOW * self.count and not self.timeline.closes[step]:
             return belief, weights, size, belief
         run.log_evidence += top + math.log(total / self.count)
-        return belief, weights, size, belief.take(_resampled(weights, rng.random()), as_parents=True)
+        parents = belief.take(_resampled(weights, rng.random()), as_parents=True)
+        if self.timeline.filters and history is None and refresh(parents, self.timeline, step, rng):
+            run.ending = replace(run.ending, has_moved=True)
+        return belief, weights, size, parents
 
     def _backward(self, history: list[Components], starts: list[Any]) -> Iterator[Components]:
         """The filter's particles, from the last step to the first."""
@@ -125,9 +131,8 @@ class Particles(Plan):
             if variable and not variable.is_gaussian and variable.seen is None
             for slot in rows[row].flat
         }
-        held = belief.points[list(slots)]
-        sizes = (_diversity(np.unique(row, return_inverse=True)[1], weights) for row in held if (row % 1).any())
-        return min(sizes, default=math.inf)
+        reals = (slot for slot in slots if (belief.points[slot] % 1).any())
+        return min((belief.distinct(slot, weights) for slot in reals), default=math.inf)
 
     def _smooth(self, history: Iterator[Components], answers: Answers, rng: Generator) -> float:
         """Gives the least effective number of filter particles through which the paths run."""
@@ -139,7 +144,7 @@ class Particles(Plan):
             if timeline.closes[step]:
                 chosen = _resampled(np.exp(filtered.log_weights), rng.random())
                 later.clear()
-            fewest, paths = min(fewest, _diversity(chosen, even)), filtered.take(chosen)
+            fewest, paths = min(fewest, diversity(chosen, even)), filtered.take(chosen)
             if parents and not timeline.closes[step - 1]:
                 paths = self._reparented(step, paths, parents, later, rng)
             elif later:
@@ -192,10 +197,6 @@ class Particles(Plan):
 
 def _reads(placed: Placed, row: int, slots: Any) -> bool:
     return any(slots[rows[row]].any() for variable, rows in placed.arguments if variable and not variable.is_gaussian)
-
-
-def _diversity(labels: Integers, weights: Floats) -> float:
-    return 1 / float(np.square(np.bincount(labels, weights)).sum())
 
 
 def _without_undefined(belief: Components) -> Components:

@@ -12,9 +12,9 @@ from numpy.random import Generator
 
 from fgdsl.arrays import Array, Floats
 from fgdsl.errors import InferenceError
+from fgdsl.regions.ending import Ending
 from fgdsl.regions.sequential.answers import Answers, Paths, Quantiles
 from fgdsl.regions.sequential.components import Components
-from fgdsl.regions.sequential.ending import Ending
 from fgdsl.regions.sequential.factors import Predict, Query
 from fgdsl.regions.sequential.timeline import Timeline
 from fgdsl.rules.predict import Estimate
@@ -76,6 +76,7 @@ class Belief:
         smooths = not plan.timeline.filters
         self.plan, self._again = plan, partial(plan.run, smooths=smooths, options=options, seed=seed_of(options))
         self._answers = Answers(plan.timeline.factors)
+        self._quantiles: dict[tuple[Predict, float], Floats] = {}
         run = self._run = self._again(self._answers)
         self.log_evidence, self.approximations = run.log_evidence, run.approximations
         self.converged, self.iterations, self.is_doubtful = run.converged, run.iterations, run.is_doubtful
@@ -83,7 +84,22 @@ class Belief:
     def marginal(self, question: Predict) -> Any:
         """Quantiles take another pass, so that no step's components need be stored."""
         is_gaussian = isinstance(question, Query) and not self.plan.timeline.points.width
-        return _answer(question, self._answers, None if is_gaussian else self._again)
+        return _answer(question, self._answers, None if is_gaussian else partial(self._quantile, question))
+
+    def _quantile(self, question: Predict, level: float) -> Floats:
+        """One pass gives both ends of an interval, for this question and for all the unknowns."""
+        level = round(level, 14)
+        if (question, level) not in self._quantiles:
+            wanted = [
+                q
+                for q in self._answers.second
+                if q is question or (isinstance(q, Query) and (q, level) not in self._quantiles)
+            ]
+            with np.errstate(all="ignore"):
+                self._again(both := Quantiles(wanted, (level, round(1 - level, 14))))
+            for each, found in both.found.items():
+                self._quantiles.update(zip(((each, own) for own in both.levels), found, strict=True))
+        return self._quantiles[question, level].reshape(question.plate + question.own).copy()
 
     def ending(self, window: int) -> Ending:
         """For a run that begins with the last `window` steps of this one."""
@@ -106,7 +122,7 @@ class Belief:
         return posterior
 
 
-def _answer(question: Predict, answers: Answers, again: Callable[[Answers], Any] | None) -> Any:
+def _answer(question: Predict, answers: Answers, quantile: Callable[[float], Floats] | None) -> Any:
     """Probabilities; or those with the values that they are of; or an `Estimate`."""
     first, shape = answers.first[question], question.plate + question.own
     if np.isnan(first).any():
@@ -120,13 +136,7 @@ def _answer(question: Predict, answers: Answers, again: Callable[[Answers], Any]
         table = [np.bincount(np.searchsorted(values, own), weights, len(values)) for own, weights in tallies]
         return np.reshape(table, (*shape, len(values))), values
 
-    def quantile(level: float) -> Floats:
-        assert again
-        with np.errstate(all="ignore"):
-            again(found := Quantiles(question, level))
-        return found.first[question].reshape(shape)
-
     cov = answers.second[question]
     covariances = partial(cov.reshape, shape + shape[-1:]) if question.own else lambda: None
     var = np.maximum(cov.diagonal(0, -2, -1), 0).reshape(shape)
-    return Estimate(first.reshape(shape), var, covariances, None, quantile if again else None)
+    return Estimate(first.reshape(shape), var, covariances, None, quantile)

@@ -48,7 +48,8 @@ class Tape:
     """The arguments of `gaussians.forward`. Raises TypeError or IndexError if a function does more than arithmetic.
 
     A statement's layout holds its counts of inputs, data and outputs, its noise's width, the ends of its lines on the
-    tape, and where three things start: its results' registers, its rows' slots, and its rows' data and observations.
+    tape, where three things start (its results' registers, its rows' slots, and its rows' data and observations), and
+    whether it is bent.
     """
 
     def __init__(self, timeline: Timeline) -> None:
@@ -56,7 +57,7 @@ class Tape:
         widest = max(sum(flat(rows).shape[1] for _, rows in placed.arguments) for placed in statements)
         self._values, self._lines = [0.0] * widest, list[tuple[int, ...]]()  # the first registers take the arguments
         self._integers, self._floats = [np.empty(0, np.intp)], [np.empty(0)]
-        layouts = np.array([self._layout(p) if p in statements else [0] * 9 for p in timeline.placed], np.intp)
+        layouts = np.array([self._layout(p) if p in statements else [0] * 10 for p in timeline.placed], np.intp)
         most = int(layouts[:, 0].max())
         self.rows = np.stack([timeline.step, timeline.which, timeline.rows], axis=1)[timeline.phase < 2]
         self.work = workspace(max(most, timeline.size))
@@ -98,4 +99,4 @@ class Tape:
         data = [flat(rows) for variable, rows in placed.arguments if variable is None]
         self._floats.append(np.hstack([*data, seen]).ravel())
         sizes = [inputs, starts[True] - inputs, factor.size, factor.width]
-        return [*sizes, first_line, len(self._lines), at, at + len(results), floats_at]
+        return [*sizes, first_line, len(self._lines), at, at + len(results), floats_at, factor.is_bent]

@@ -14,7 +14,7 @@ from scipy.sparse import coo_array, csgraph
 from fgdsl.arrays import Array, Integers, Mask
 from fgdsl.errors import InferenceError, element
 from fgdsl.kernels import kernel
-from fgdsl.regions.sequential.ending import Ending
+from fgdsl.regions.ending import Ending
 from fgdsl.regions.sequential.factors import (
     Choose,
     Draw,
@@ -129,7 +129,7 @@ class Timeline:
         self._held = held = held if self.holds else held[:0]
         last[held] = self._held_until = _greatest(step, series)[series[definer[held]]]
         self.roles = {variable.name: variable.is_gaussian and not all_drawn for variable in self.variables}
-        self.first, self.is_gaussian = first, np.repeat(list(self.roles.values()), sizes)
+        self.first, self.last, self.is_gaussian = first, last, np.repeat(list(self.roles.values()), sizes)
         self.slot = np.zeros(self._count, np.intp)
         self.gaussians, self.points = (self._house(kind, first, last) for kind in (self.is_gaussian, ~self.is_gaussian))
         self.placed = [
@@ -159,6 +159,11 @@ class Timeline:
         order = np.argsort(self._held_until, kind="stable")
         steps, starts = np.unique(self._held_until[order], return_index=True)
         return dict(zip(steps.tolist(), np.split(self._held[order], starts[1:]), strict=False))
+
+    @cached_property
+    def movable(self) -> list[tuple[Variable, Integers]]:
+        """The static points that a filter may move, with their elements."""
+        return [(v, self.numbers(v.whole()).ravel()) for v in self.variables if v.moves and not self.roles[v.name]]
 
     @cached_property
     def program(self) -> list[tuple[list[tuple[Placed, int]], list[tuple[Placed, int]]]]:

@@ -1,4 +1,7 @@
-"""The belief with which a run ends, and from which another goes on. It is arrays alone, so that it can be stored."""
+"""The belief with which a step-by-step run ends, and from which another goes on.
+
+It is arrays alone, so that it can be stored, and it lies outside `sequential` so that holding one needs no kernels.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,7 @@ import numpy as np
 from numpy.random import Generator
 
 from fgdsl.arrays import Floats, Integers, Mask
-from fgdsl.regions.sequential import gaussians
+from fgdsl.rules import normal
 
 
 @dataclass(frozen=True)
@@ -30,10 +33,9 @@ class Part:
     def drawn(self, chosen: Integers, rng: Generator) -> Floats:
         """Values of all elements, from each of these components."""
         values = self.values[chosen]
-        mean = np.ascontiguousarray(values[:, self.is_gaussian])
-        slots, white = np.arange(mean.shape[1]), rng.standard_normal(mean.shape)
-        gaussians.condition(mean, self.cov[chosen], slots, white, True, np.zeros(len(chosen)))
-        values[:, self.is_gaussian] = mean
+        if self.is_gaussian.any():
+            white = rng.standard_normal((len(chosen), self.cov.shape[1]))
+            values[:, self.is_gaussian] += np.matvec(normal.root(self.cov)[chosen], white)
         return values
 
 
@@ -43,6 +45,7 @@ class Ending:
     window: int  # the steps of the next run that are old
     particles: int = 0
     drawn: tuple[str, ...] = ()  # the variables that the particles hold as points
+    has_moved: bool = False  # static points were refreshed
     generator: dict[str, Any] | None = None  # its state
     components: int = 0  # of a mixture that particles may not take over
     has_merged: bool = False
