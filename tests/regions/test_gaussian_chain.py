@@ -229,6 +229,26 @@ def test_cavities_keep_their_digits_under_dominant_sites(model):
     check(form, {form.ports[0]: Site(precision, rng.normal(size=8))})
 
 
+def flat_and_smooth(y, *slopes):
+    """A flat chain whose neighbours, so weighted, are seen to sum to about 0.3."""
+    x, order = variable("x", y.shape, flat=True, time_axis=y.ndim - 1), len(slopes) - 1
+    sums = sum(slope * x[..., lag : y.shape[-1] - order + lag] for lag, slope in enumerate(slopes))
+    links = observe(np.full(sums.shape, 0.3), sums, variance(0.4), "links")
+    return form_of(x, observe(y, 1 - 2 * x, variance(0.5), "y"), links, port(x, "z"), query(x))
+
+
+@pytest.mark.parametrize("slopes", [(-1, 1), (2, -3), (1, -2, 1), (1, 0)])
+@pytest.mark.parametrize("shape", [(9,), (2, 5)])
+@pytest.mark.parametrize("gap", [0, 3])
+def test_observations_define_flat_elements(slopes, shape, gap):
+    y = np.random.default_rng(0).normal(size=shape)
+    y[..., gap] = np.nan
+    form = flat_and_smooth(y, *slopes)
+    check(form, random_sites(form, 0))
+    if slopes[-1]:
+        assert chain.prepare(form, np.inf).is_scalar == (len(slopes) == 2 and gap > 0)
+
+
 def test_a_site_with_no_precision_tilts_a_flat_state():
     x, *prior = walk("x", 2, 4, flat=True)
     sited = port(x, "z")

@@ -21,6 +21,7 @@ from fgdsl.errors import InferenceError
 from fgdsl.regions.gaussian import (
     chain_continuation,
     chain_filter,
+    chain_flats,
     chain_inputs,
     chain_order,
     chain_scalar,
@@ -82,6 +83,7 @@ class ChainSolver:
     exact = True
 
     def __init__(self, form: Form, filtering: bool) -> None:
+        form, self._log_scale = (form, 0.0) if filtering else chain_flats.defined(form)
         form = chain_inputs.absorb(form)
         elements = Elements(form.variables)
         self.filtering = filtering
@@ -108,6 +110,7 @@ class ChainSolver:
 
     def renewed(self, form: Form) -> ChainSolver | None:
         """Keeps the schedule, if that fits."""
+        form, log_scale = chain_flats.defined(form)
         form = chain_inputs.absorb(form)
         elements = Elements(form.variables)
         if self.filtering or elements.count != len(self._arrangement.order):
@@ -117,6 +120,7 @@ class ChainSolver:
             return None
         solver = copy.copy(self)
         solver.operations = self.operations._replace(layouts=chain_schedule.layouts(batches))
+        solver._log_scale = log_scale
         solver._bind(batches)
         return solver
 
@@ -137,8 +141,11 @@ class ChainSolver:
             if port in self.places:
                 parameters[0, self.places[port][0]], parameters[1, self.places[port][0]] = site
         if self.is_scalar:
-            return self._by_scalars(parameters)
-        return self._by_covariances(parameters) or self._by_square_roots(parameters)
+            belief = self._by_scalars(parameters)
+        else:
+            belief = self._by_covariances(parameters) or self._by_square_roots(parameters)
+        belief.log_normaliser += self._log_scale
+        return belief
 
     def _new_results(self) -> Results:
         rows, entries = self.result_sizes
@@ -235,7 +242,7 @@ def _places(batches: list[Batch]) -> tuple[dict[Factor, tuple[slice, slice]], tu
     return places, (rows, entries)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class ChainBelief:
     places: dict[Factor, tuple[slice, slice]]
     log_normaliser: float

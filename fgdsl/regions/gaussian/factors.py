@@ -60,7 +60,7 @@ class Potential:
     """The fixed factor exp(weighted_mean·u − precision·u²/2) on each projection u. Back ends never see one."""
 
     projection: Linear
-    precision: Floats  # of any sign; like `weighted_mean`, of the projection's shape
+    precision: Floats  # of any sign; it and `weighted_mean` have one shape, which broadcasts to the projection's
     weighted_mean: Floats
     time: Integers | None
 
@@ -148,8 +148,5 @@ def query(projection: Linear, vector: bool = False, noise_of: Definition | None 
 def potential(
     projection: Linear, precision: Array | float, weighted_mean: Array | float, time: Integers | None = None
 ) -> Potential:
-    projection = projection.broadcast(np.broadcast_shapes(np.shape(precision), np.shape(weighted_mean)))
-    precision, weighted_mean = (
-        np.broadcast_to(np.asarray(part, dtype=float), projection.shape) for part in (precision, weighted_mean)
-    )
-    return Potential(projection, precision, weighted_mean, time)
+    precision, weighted_mean = np.broadcast_arrays(np.asarray(precision, float), np.asarray(weighted_mean, float))
+    return Potential(projection.broadcast(precision.shape), precision, weighted_mean, time)

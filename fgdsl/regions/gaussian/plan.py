@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from fgdsl.arrays import broadcast
 from fgdsl.errors import InferenceError
 from fgdsl.regions.gaussian.belief import Belief, Improper, Sites
 from fgdsl.regions.gaussian.choice import choose
@@ -122,16 +123,18 @@ class Plan:
 
     def _lower(self, potential: Potential) -> Iterator[Observation]:
         """Rows with a peak become observations of it. The others keep their factor as a fixed site."""
-        precision, weighted_mean = potential.precision, potential.weighted_mean
+        projection, precision, weighted_mean = potential.projection, potential.precision, potential.weighted_mean
         peaked = weighted_mean**2 < FAR_PEAK * precision
         if peaked.any():
             var = np.divide(1, precision, out=np.ones(peaked.shape), where=peaked)
             peak = np.where(peaked, weighted_mean * var, np.nan)
-            self.log_constant += float(np.sum(np.log(2 * math.pi * var) + weighted_mean * peak, where=peaked)) / 2
-            yield observe(peak, potential.projection, normal.variance(var), "factor", potential.time)
-        rest = Site(*(np.where(peaked, 0.0, part).ravel() for part in (precision, weighted_mean)))
-        if rest.precision.any() or rest.weighted_mean.any():
-            self.fixed_sites[port(potential.projection, "factor", potential.time)] = rest
+            heights = np.sum(np.log(2 * math.pi * var) + weighted_mean * peak, where=peaked) / 2
+            self.log_constant += float(heights) * projection.size / peaked.size
+            yield observe(peak, projection, normal.variance(var), "factor", potential.time)
+        rest = np.where(peaked, 0.0, (precision, weighted_mean))
+        if rest.any():
+            site = Site(*(broadcast(part, projection.shape).ravel() for part in rest))
+            self.fixed_sites[port(projection, "factor", potential.time)] = site
 
 
 class Solution:
