@@ -33,6 +33,7 @@ from fgdsl.rules.messages import Marginal, Moments, Site
 Part = Definition | Observation | Potential | Port | Query
 
 FAR_PEAK = 1e6  # a potential whose log peak is higher would cancel against its own constant as an observation
+FAINT = 1e-150  # a smaller precision is an underflow, whose variance would overflow
 
 
 class Limits(Protocol):
@@ -124,14 +125,15 @@ class Plan:
     def _lower(self, potential: Potential) -> Iterator[Observation]:
         """Rows with a peak become observations of it. The others keep their factor as a fixed site."""
         projection, precision, weighted_mean = potential.projection, potential.precision, potential.weighted_mean
-        peaked = weighted_mean**2 < FAR_PEAK * precision
+        faint = (np.abs(precision) < FAINT) & (weighted_mean**2 <= FAR_PEAK * FAINT)
+        peaked = (weighted_mean**2 < FAR_PEAK * precision) & ~faint
         if peaked.any():
             var = np.divide(1, precision, out=np.ones(peaked.shape), where=peaked)
             peak = np.where(peaked, weighted_mean * var, np.nan)
             heights = np.sum(np.log(2 * math.pi * var) + weighted_mean * peak, where=peaked) / 2
             self.log_constant += float(heights) * projection.size / peaked.size
             yield observe(peak, projection, normal.variance(var), "factor", potential.time)
-        rest = np.where(peaked, 0.0, (precision, weighted_mean))
+        rest = np.where(peaked | faint, 0.0, (precision, weighted_mean))
         if rest.any():
             site = Site(*(broadcast(part, projection.shape).ravel() for part in rest))
             self.fixed_sites[port(projection, "factor", potential.time)] = site
