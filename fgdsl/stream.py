@@ -18,7 +18,7 @@ from fgdsl.fitting.mixing import leaves
 from fgdsl.online import storage
 from fgdsl.online.residual import Unfit
 from fgdsl.online.sequel import as_rows
-from fgdsl.online.shortcut import Shortcuts
+from fgdsl.online.shortcut import Batch, Shortcuts
 from fgdsl.online.state import RECORDS, State
 from fgdsl.program import following, program_for
 from fgdsl.runtime.columns import Data
@@ -46,20 +46,21 @@ class Stream:
 
     def update(self, batch: Any) -> Posterior:
         """The posterior given all batches so far. Along the appended axes it holds only the new elements."""
-        posterior = self._held.update(batch) if isinstance(self._held, Shortcuts) else None
+        shortcuts, admitted, posterior = self._held, None, None
+        if isinstance(shortcuts, Shortcuts):
+            admitted = shortcuts.bare(batch) or shortcuts.arranged(batch := Data.of(batch))
+            posterior = shortcuts.update(admitted) if admitted else None
         if posterior is None:
-            posterior = self._by_whole_run(batch)
+            posterior = self._by_whole_run(Data.of(batch), admitted)
         self.log_evidence, self.batches = self.log_evidence + posterior.log_evidence, self.batches + 1
         return posterior
 
-    def _by_whole_run(self, batch: Any) -> Posterior:
-        posterior, state = self._run(self._state, Data.of(batch))
-        if isinstance(shortcuts := self._held, Shortcuts) and posterior.exact:
-            # A new plan takes even this batch, so that no digit depends on when a stream was resumed.
-            if shortcuts.learn(batch, posterior, state) and (quick := shortcuts.update(batch)) is not None:
-                return quick
-            if shortcuts.follow(state):
-                return posterior
+    def _by_whole_run(self, batch: Data, admitted: Batch | None) -> Posterior:
+        posterior, state = self._run(self._state, batch)
+        if isinstance(self._held, Shortcuts) and posterior.exact:
+            followed = self._held.follow(admitted, batch.names.keys(), posterior, state)
+            if followed is not None:
+                return followed
         self._hold(state, self.batches + 1 >= WHOLE_RUNS and posterior.exact)
         return posterior
 

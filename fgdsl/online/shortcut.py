@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Set
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -32,8 +33,9 @@ from fgdsl.runtime.columns import Column, Data
 from fgdsl.runtime.results import Posterior
 
 MOST_KINDS = 64  # of batch, that a stream remembers
-MOST_NUMBERS = 4096  # under one name in a batch
-_BARE = (np.ndarray, list, tuple, float, int, bool, str, type(None), np.float64, np.int64, np.bool_)
+MOST_NUMBERS = 1024  # under one name in a batch
+_PLAIN = (np.ndarray, list, tuple, float, int, bool, str, type(None), np.float64, np.int64, np.bool_)
+_REAL, _FLOAT = (fields.Input, fields.Observed), np.dtype(float)
 
 Run = Callable[[State, Data], Posterior]
 
@@ -49,7 +51,10 @@ class Setting:
 
     @classmethod
     def of(cls, state: State, replaced: set[str]) -> Setting:
-        if len(state.growth.axes) != 1 or [type(block) for block in state.blocks] not in _SOLVED:
+        if len(state.growth.axes) != 1 or [type(block) for block in state.blocks] not in (
+            [GaussianBlock],
+            [DiscreteBlock],
+        ):
             raise Unfit
         (axis,), along = state.growth.axes, state.along
         if not state.blocks[0].is_exact or any(axes.count(axis) > 1 for axes in along.values()):
@@ -66,12 +71,11 @@ class Setting:
 
         return outline(state) == outline(self.state)
 
-    def tail(self, name: str) -> tuple[slice, ...]:
-        """The part of a column that a state keeps."""
-        return (slice(None),) * (self.varying[name] or 0) + (slice(-self.window, None) if self.window else slice(0),)
-
-
-_SOLVED = ([GaussianBlock], [DiscreteBlock])
+    @cached_property
+    def tails(self) -> dict[str, tuple[slice, ...]]:
+        """The part of each appended column that a state keeps."""
+        last = slice(-self.window, None) if self.window else slice(0)
+        return {name: (*[slice(None)] * axis, last) for name, axis in self.varying.items() if axis is not None}
 
 
 class Moment(NamedTuple):
@@ -92,7 +96,7 @@ class Moment(NamedTuple):
     def state(self) -> State:
         setting, state = self.setting, self.setting.state
         columns = {
-            name: Column(values, aligned=True) if setting.varying[name] is None else Column(values[setting.tail(name)])
+            name: Column(values[setting.tails[name]]) if name in setting.tails else Column(values, aligned=True)
             for name, values in self.columns.items()
         }
         clocks = {axis: self.clock or Clock(axis, self.elapsed) for axis in state.clocks}
@@ -115,18 +119,69 @@ class Shortcuts:
     def __init__(self, names: Names, state: State, run: Run) -> None:
         """`run` is a whole run. Raises `Unfit` if no plan could go on from this state."""
         self._names, self._run = names, run
-        self._settle(Setting.of(state, set()), state)
+        self._now = Moment.of(Setting.of(state, set()), state)
+        self._plans: dict[Hashable, Plan | None] = {}
 
     def state(self) -> State:
         return self._now.state()
 
-    def update(self, data: Any) -> Posterior | None:
-        """The posterior after this batch, or None and no change."""
-        before = self._now
-        batch = self._bare(data) or self._arranged(data)
-        plan = batch and self._plans.get(batch.kind)
-        if batch is None or plan is None:
+    def bare(self, data: Any) -> Batch | None:
+        """A dict of small, plain arrays needs little arranging."""
+        setting, old, _, elapsed, clock = self._now
+        if type(data) is not dict or clock:
             return None
+        kind, given, columns, steps = [], {}, {}, 0
+        for name, value in data.items():
+            if (
+                name not in old
+                or (values := _copied(value)) is None
+                or values.dtype.hasobject != old[name].dtype.hasobject
+            ):
+                return None
+            given[name], shape, axis = values, values.shape, setting.varying[name]
+            if axis is not None:
+                try:
+                    values = values if shape else values[None]
+                    steps = values.shape[axis]
+                    if setting.window:
+                        values = np.concatenate((old[name][setting.tails[name]], values), axis)
+                except (ValueError, IndexError):
+                    return None
+            if (gaps := _has_gaps(values)) is None:
+                return None
+            columns[name] = values
+            kind.append((name, shape, gaps))
+        return Batch(tuple(kind), given, columns, steps, None, Along(setting.axis, None, elapsed))
+
+    def arranged(self, data: Data) -> Batch | None:
+        """Any small batch whose labels call for no new order, and add nothing to the kept axes."""
+        setting, state = self._now.setting, self.state()
+        try:
+            if any(data[name].values.size > MOST_NUMBERS for name in data.names if name in state.along):
+                return None
+            new, assembled, moved = sequel.appended(self._names, state, data)
+            given = {name: new[name] for name in new.names if name in state.along or name in self._names.indices}
+        except Error:
+            return None
+        if not _are_in_order(state, setting.axis, given):
+            return None
+        if replaced := given.keys() & state.along.keys() - setting.varying.keys():
+            setting = Setting.of(state, replaced | setting.varying.keys())
+            self._now, self._plans = Moment.of(setting, state), {}
+        columns = {name: assembled[name].values.copy() for name in setting.varying if name in assembled}
+        kinds = tuple((name, each.shape, each.dtype.hasobject, _has_gaps(each)) for name, each in columns.items())
+        if any(kind[-1] is None for kind in kinds):
+            return None
+        clock, along = moved.get(setting.axis, (Clock(setting.axis, 0), Along(setting.axis, None, 0)))
+        steps = clock.elapsed - self._now.elapsed if moved else 0
+        copies = Data({}).overlaid({name: replace(c, values=c.values.copy()) for name, c in given.items()})
+        return Batch((tuple(new.names), kinds, steps), copies, columns, steps, clock if clock.recent else None, along)
+
+    def update(self, batch: Batch) -> Posterior | None:
+        """The posterior after this batch, or None and no change."""
+        if (plan := self._plans.get(batch.kind)) is None:
+            return None
+        before = self._now
         columns = before.columns | batch.columns
         try:
             log_evidence, belief, found = plan.advance(before, columns)
@@ -137,98 +192,42 @@ class Shortcuts:
         self._now = Moment(before.setting, columns, belief, before.elapsed + batch.steps, batch.clock)
         return Deferred(log_evidence, (plan, found, before, batch, self._run))
 
-    def learn(self, data: Any, posterior: Posterior, after: State) -> bool:
-        """From a whole run on this batch. Whether there is a new plan, which can go there from the present state."""
+    def follow(self, batch: Batch | None, names: Set[str], posterior: Posterior, after: State) -> Posterior | None:
+        """Go where a whole run on data with these names has gone. None if the plans do not hold there.
+
+        A new plan takes even this batch, so that no digit depends on when a stream was resumed.
+        """
         setting = self._now.setting
-        if not setting.holds_for(after):
-            return False
-        if replaced := Data.of(data).names.keys() & after.along.keys() - setting.varying.keys():
-            self._settle(Setting.of(after, replaced | setting.varying.keys()), self.state())
-        batch = self._bare(data) or self._arranged(data)
-        if batch is None or batch.kind in self._plans or len(self._plans) >= MOST_KINDS:
-            return False
-        self._plans[batch.kind] = None
-        with suppress(Unfit), np.errstate(all="ignore"):
-            self._plans[batch.kind] = Plan(self._now.setting, batch, posterior)
-        return self._plans[batch.kind] is not None
-
-    def follow(self, state: State) -> bool:
-        """Go to the state of a run that `learn` has seen, if the plans hold there."""
-        if holds := self._now.setting.holds_for(state):
-            self._now = Moment.of(self._now.setting, state)
-        return holds
-
-    def _settle(self, setting: Setting, state: State) -> None:
-        self._now = Moment.of(setting, state)
-        self._plans: dict[Hashable, Plan | None] = {}
-        self._tails = {name: setting.tail(name) for name in setting.varying}
-
-    def _bare(self, data: Any) -> Batch | None:
-        """A dict of plain arrays needs little arranging."""
-        setting, old, _, elapsed, clock = self._now
-        if type(data) is not dict or clock:
+        if not setting.holds_for(after) or names & after.along.keys() - setting.varying.keys():
             return None
-        kind, given, columns, steps = [], {}, {}, 0
-        for name, value in data.items():
-            if type(value) not in _BARE or name not in old:
-                return None
-            try:
-                values = np.array(value)
-                if values.dtype.kind not in "fiub":
-                    values = _plain(value)
-                given[name], shape, axis = values, values.shape, setting.varying[name]
-                if (values.dtype.kind == "O") != (old[name].dtype.kind == "O"):
-                    return None
-                if axis is not None:
-                    values = values if shape else values[None]
-                    steps = values.shape[axis]
-                    if setting.window:
-                        values = np.concatenate((old[name][self._tails[name]], values), axis)
-            except (Error, Unfit, TypeError, ValueError, IndexError):
-                return None
-            if (gaps := _has_gaps(values)) is None:
-                return None
-            columns[name] = values
-            kind.append((name, shape, gaps))
-        return Batch(tuple(kind), given, columns, steps, None, Along(setting.axis, None, elapsed))
-
-    def _arranged(self, data: Any) -> Batch | None:
-        """Any data whose labels call for no new order, and add nothing to the kept axes."""
-        setting, state = self._now.setting, self.state()
-        try:
-            new, assembled, moved = sequel.appended(self._names, state, Data.of(data))
-            given = {name: new[name] for name in new.names if name in state.along or name in self._names.indices}
-        except Error:
-            return None
-        columns = {name: assembled[name] for name in setting.varying if name in assembled}
-        if not all(name in setting.varying or name in state.growth.indices for name in given):
-            return None
-        if not _are_in_order(state, setting.axis, {name: given[name] for name in given if name in state.along}):
-            return None
-        kinds = tuple((name, c.values.shape, c.labelled, _has_gaps(c.values)) for name, c in columns.items())
-        if any(kind[-1] is None for kind in kinds) or any(c.row_lengths is not None for c in given.values()):
-            return None
-        clock, along = moved.get(setting.axis, (Clock(setting.axis, self._now.elapsed), Along(setting.axis, None, 0)))
-        steps = clock.elapsed - self._now.elapsed
-        copies = Data({}).overlaid({name: replace(c, values=c.values.copy()) for name, c in given.items()})
-        values = {name: column.values.copy() for name, column in columns.items()}
-        return Batch((tuple(new.names), kinds, steps), copies, values, steps, clock if clock.recent else None, along)
+        if batch and batch.kind not in self._plans and len(self._plans) < MOST_KINDS:
+            self._plans[batch.kind] = None
+            with suppress(Unfit), np.errstate(all="ignore"):
+                self._plans[batch.kind] = Plan(setting, batch, posterior)
+            if (quick := self.update(batch)) is not None:
+                return quick
+        self._now = Moment.of(setting, after)
+        return posterior
 
 
-def _plain(value: Any) -> Array:
-    """Numbers with None among them, or labels."""
-    column = Data({"": value})[""]
-    if column.row_lengths is not None or column.ordered:
-        raise Unfit
-    return column.values
+def _copied(value: Any) -> Array | None:
+    """Its numbers or labels, if they are few and it has nothing else to say."""
+    if type(value) is np.ndarray and value.dtype.kind in "fiub":
+        return value.copy() if value.size <= MOST_NUMBERS else None
+    if type(value) not in _PLAIN or (isinstance(value, list | tuple | np.ndarray) and len(value) > MOST_NUMBERS):
+        return None
+    with suppress(Error, TypeError, ValueError):
+        if (values := np.array(value)).dtype.kind in "fiub":
+            return values
+        column = Data({"": value})[""]
+        return None if column.row_lengths is not None or column.ordered else column.values
+    return None
 
 
 def _has_gaps(values: Array) -> bool | None:
-    """None if a plan cannot take the values."""
-    if values.size > MOST_NUMBERS:
-        return None
+    """None if there is an infinity."""
     items = values.ravel().tolist()
-    if values.dtype.kind == "O":
+    if values.dtype.hasobject:
         return None in items
     if math.isfinite(sum(items)):
         return False
@@ -238,7 +237,9 @@ def _has_gaps(values: Array) -> bool | None:
 def _are_in_order(state: State, axis: str, columns: dict[str, Column]) -> bool:
     indexes = []
     for name, column in columns.items():
-        for number, (along, keys) in enumerate(zip(state.along[name], column.keys, strict=False)):
+        if column.row_lengths is not None or not (name in state.along or name in state.growth.indices):
+            return False
+        for number, (along, keys) in enumerate(zip(state.along.get(name, ()), column.keys, strict=False)):
             if along == axis:
                 indexes.append(keys)
             elif own_keys(column, number) is not None and (
@@ -261,7 +262,7 @@ class Plan:
         varying = {name: field for name, field in zip(parameters, taken, strict=False) if field.name in setting.varying}
         read = set().union(*(relation.reads for relation in model.relations))
         for field in varying.values():
-            is_absent = setting.varying[field.name] is not None and field.name not in batch.columns
+            is_absent = field.name in setting.tails and field.name not in batch.columns
             if is_absent or isinstance(field, fields.Ragged) or (getattr(field, "gaps", False) and field.name in read):
                 raise Unfit
         self._axes = {name: extent.as_axis() for name, extent in posterior.lengths.items()}
@@ -303,9 +304,6 @@ class Plan:
         """Axes have their exact lengths here, so that what would lengthen one is refused."""
         into = getattr(field, "into", None)
         return field.decode(Column(values), Lengths({into: Extent(into, self._axes[into])} if into else {}))
-
-
-_REAL, _FLOAT = (fields.Input, fields.Observed), np.dtype(float)
 
 
 class Deferred(Posterior):
