@@ -10,7 +10,6 @@ from timing import MODELS, Row, best
 
 import fgdsl
 
-
 KALMAN = "x[0] ~ Normal(0, eye(4)); x[t] ~ Normal(A @ x[t-1], eye(4)); y[t] ~ Normal(C @ x[t], eye(2))"
 STEPS = 5000
 
