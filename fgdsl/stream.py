@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,9 +15,9 @@ from fgdsl.errors import DataError, ModelError, OptionError
 from fgdsl.files.text import PathLike
 from fgdsl.fitting.mixing import leaves
 from fgdsl.online import storage
-from fgdsl.online.residual import Unfit
+from fgdsl.online.moments import Batch, arranged, bare
 from fgdsl.online.sequel import as_rows
-from fgdsl.online.shortcut import Batch, Shortcuts
+from fgdsl.online.shortcut import Shortcuts
 from fgdsl.online.state import RECORDS, State
 from fgdsl.program import following, program_for
 from fgdsl.runtime.columns import Data
@@ -46,19 +45,19 @@ class Stream:
 
     def update(self, batch: Any) -> Posterior:
         """The posterior given all batches so far. Along the appended axes it holds only the new elements."""
-        shortcuts, admitted, posterior = self._held, None, None
-        if isinstance(shortcuts, Shortcuts):
-            admitted = shortcuts.bare(batch) or shortcuts.arranged(batch := Data.of(batch))
-            posterior = shortcuts.update(admitted) if admitted else None
+        held, small, posterior = self._held, None, None
+        if isinstance(held, Shortcuts):
+            small = bare(held.now, batch) or arranged(self._names, held.now, batch := Data.of(batch))
+            posterior = held.update(small) if small else None
         if posterior is None:
-            posterior = self._by_whole_run(Data.of(batch), admitted)
+            posterior = self._by_whole_run(Data.of(batch), small)
         self.log_evidence, self.batches = self.log_evidence + posterior.log_evidence, self.batches + 1
         return posterior
 
-    def _by_whole_run(self, batch: Data, admitted: Batch | None) -> Posterior:
+    def _by_whole_run(self, batch: Data, small: Batch | None) -> Posterior:
         posterior, state = self._run(self._state, batch)
         if isinstance(self._held, Shortcuts) and posterior.exact:
-            followed = self._held.follow(admitted, batch.names.keys(), posterior, state)
+            followed = self._held.follow(batch, small, posterior, state)
             if followed is not None:
                 return followed
         self._hold(state, self.batches + 1 >= WHOLE_RUNS and posterior.exact)
@@ -66,13 +65,12 @@ class Stream:
 
     def _hold(self, state: State | None, with_shortcuts: bool) -> None:
         self._held = state
-        if state is not None and with_shortcuts:
-            with suppress(Unfit):
-                self._held = Shortcuts(self._names, state, partial(self._following, constrains=True))
+        if state and with_shortcuts and Shortcuts.suit(state):
+            self._held = Shortcuts(state, partial(self._following, constrains=True))
 
     @property
     def _state(self) -> State | None:
-        return self._held.state() if isinstance(self._held, Shortcuts) else self._held
+        return self._held.now.state() if isinstance(self._held, Shortcuts) else self._held
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy makes plans of its own."""

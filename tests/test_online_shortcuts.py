@@ -182,6 +182,7 @@ def test_a_wide_prior_meets_its_first_data_in_a_kept_plan():
         lambda n: {"y": float(Y[n])},
         lambda n: {"y": (int(COUNTS[n]),), "note": "ignored"},
         lambda n: {"y": Y[n : n + 1].astype(np.float32)},
+        lambda n: {"y": Y[: (n + 1) % 3]},
         lambda n: {"y": [None if n % 3 else Y[n]]},
         lambda n: {"y": [Y[n]]} if n % 3 < 2 else {"t": 2},
         lambda n: {"y": [Y[n]], "t": [1990 + n]},
@@ -206,6 +207,12 @@ def test_a_batch_may_replace_a_constant():
     model = fgdsl.parse(VECTOR + "y[t] ~ Normal(x[t, 0], var=r)")
     parts = [{"y": Y[n]} | [{}, {"r": POSITIVE[n]}, {}, {"A": C[n]}][n % 4 * (n > 4)] for n in range(STEPS)]
     assert all(quick_updates(model, {"A": A, "r": 1}, parts)[1])
+
+
+def test_a_batch_may_replace_a_default():
+    model = fgdsl.parse(WALK + "r = 1; y[t] ~ Normal(x[t], var=r)")
+    parts = [{"y": Y[n]} | ({"r": POSITIVE[n]} if n in (6, 8, 10) else {}) for n in range(STEPS)]
+    assert quick_updates(model, {}, parts)[1] == [n != 6 for n in range(WHOLE_RUNS, STEPS)]
 
 
 def test_series_may_lie_along_the_first_axis():

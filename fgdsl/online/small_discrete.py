@@ -18,7 +18,7 @@ from fgdsl.runtime.beliefs import Discrete
 MOST_ENTRIES = 50_000  # joint states times elements, beyond which a whole run is as quick
 
 
-class SmallDiscrete:
+class Region:
     def __init__(
         self,
         factors: Sequence[Any],
@@ -72,7 +72,6 @@ class SmallDiscrete:
             self._answers[name] = codes.reshape(-1, joint), like.probs.shape, like.states
 
     def advance(self, belief: Mapping[str, Floats]) -> tuple[float, dict[str, Floats], Floats]:
-        """The log evidence, which is not finite if a whole run is needed; the block's new arrays; and the answers'."""
         before = belief["log_weights"]
         weights = before.take(self._old)
         for table in self._tables:

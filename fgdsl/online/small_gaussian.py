@@ -32,7 +32,7 @@ ROUNDING = 1e-26  # of a variance, relative to the squares of the terms that it 
 EPSILON = float(np.finfo(float).eps)
 
 
-class SmallGaussian:
+class Region:
     def __init__(
         self,
         factors: Sequence[Any],
@@ -74,7 +74,6 @@ class SmallGaussian:
         self._shapes = self._carried, (self._carried, self._carried), (2 + self._sources, count - self._sources)
 
     def advance(self, belief: Mapping[str, Floats]) -> tuple[float, dict[str, Floats], Floats]:
-        """The log evidence, which is not finite if a whole run is needed; the block's new arrays; and the answers'."""
         spread = belief["spread"]
         before = np.ascontiguousarray(spread) if spread.ndim == 2 else np.diag(spread)
         mean, cov, found = map(np.empty, self._shapes)
