@@ -89,6 +89,7 @@ MODELS = {
         {},
         {"y": Y, "p": POSITIVE / 2},
     ),
+    "outliers": (CHAIN + "o[t] ~ Bernoulli(0.1); y[t] ~ Normal(s[t], 1 + 9 * o[t])", {"A": A}, {"y": GAPS}),
     "second order": (
         "s[0:2] ~ Bernoulli(0.5); s[t] ~ Bernoulli(A[s[t-2], s[t-1]]); k ~ Bernoulli(0.3); y[t] ~ Normal(s[t] + k, 1)",
         {"A": A},

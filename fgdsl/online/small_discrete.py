@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from fgdsl.arrays import Floats, Integers
 from fgdsl.online.blocks import DiscreteBlock
 from fgdsl.online.residual import Fill, Unfit
-from fgdsl.regions.discrete.factors import Elements, Query, Table
+from fgdsl.regions.discrete.factors import Elements, Query, Table, Variable
 from fgdsl.runtime.axes import Along
 from fgdsl.runtime.beliefs import Discrete
 
@@ -29,47 +29,21 @@ class Region:
         """Each variable in `asked` comes with an earlier answer. `moved` holds the places of what is carried on."""
         tables = [factor for factor in factors if type(factor) not in (Elements, Query)]
         variables = {factor.variable.name: factor.variable for factor in factors if type(factor) is Elements}
-        if not all(type(t) is Table and t.rows is None for t in tables) or not variables.keys() >= set(block.names):
+        if not all(type(table) is Table and table.rows is None for table in tables):
             raise Unfit
-        if any(port.variable not in variables.values() or port.variable.definition for t in tables for port in t.ports):
+        read = {port.variable for table in tables for port in table.ports}
+        if not (read <= set(variables.values()) and set(block.names) <= variables.keys()):
             raise Unfit
-        elements = sum(math.prod(variable.shape) for variable in variables.values())
-        bits = sum(math.prod(variable.shape) * math.log2(len(variable.states)) for variable in variables.values())
-        if bits + math.log2(elements) > math.log2(MOST_ENTRIES):
-            raise Unfit
-        sizes = [len(variable.states) for variable in variables.values() for _ in range(math.prod(variable.shape))]
-        joint, states = math.prod(sizes), {}  # of each element in each joint state
-        strides = joint // np.cumprod(sizes)
-        for name, variable in variables.items():
-            own, strides = np.split(strides, [math.prod(variable.shape)])
-            states[name] = (np.arange(joint) // own[:, None] % len(variable.states)).reshape(
-                *variable.shape or (1,), -1
-            )
-
-        def coded(ports: Sequence[Elements]) -> Integers:
-            """The joint state of the ports, of which the first varies slowest."""
-            codes = np.zeros(joint, np.intp)
-            for port in ports:
-                codes = codes * len(port.states) + states[port.variable.name][port.maps]
-            return codes
-
-        self._old, self._new = (
-            coded(
-                [
-                    Elements(variables[name], tuple(own[:, port, 0]) or None)
-                    for name, own in zip(block.names, places, strict=True)
-                    for port in range(own.shape[1])
-                ]
-            )
-            for places in (block.places, moved)
-        )
-        self._tables = [_Weights(table, coded(table.ports)) for table in tables]
+        joint = _Joint(list(variables.values()))
+        carried = [variables[name] for name in block.names]
+        self._old, self._new = (joint.codes(_ports(carried, places)) for places in (block.places, moved))
+        self._tables = [_Weights(table, joint.codes(table.ports)) for table in tables]
         self.fills: dict[Any, Fill] = {table: each.fill for table, each in zip(tables, self._tables, strict=True)}
         self._answers = {}
         for name, (wanted, like) in asked.items():
-            codes = np.broadcast_to(coded([wanted]), (*wanted.shape, joint))
+            codes = np.broadcast_to(joint.codes([wanted]), (*wanted.shape, joint.size))
             codes = codes[tuple(slice(size - n, None) for size, n in zip(wanted.shape, like.shape, strict=True))]
-            self._answers[name] = codes.reshape(-1, joint), like.probs.shape, like.states
+            self._answers[name] = codes.reshape(-1, joint.size), like.probs.shape, like.states
 
     def advance(self, belief: Mapping[str, Floats]) -> tuple[float, dict[str, Floats], Floats]:
         before = belief["log_weights"]
@@ -85,7 +59,36 @@ class Region:
 
     def answer(self, name: str, found: Floats, along: Sequence[Along]) -> Discrete:
         codes, shape, states = self._answers[name]
-        return Discrete(np.array([np.bincount(own, found, shape[-1]) for own in codes]).reshape(shape), states, along)
+        probs: Floats = np.array([np.bincount(own, found, shape[-1]) for own in codes], float)
+        return Discrete(probs.reshape(shape), states, along)
+
+
+class _Joint:
+    """Each element's state in each joint state."""
+
+    def __init__(self, variables: Sequence[Variable]) -> None:
+        counts = {variable: math.prod(variable.shape) for variable in variables}
+        bits = sum(count * math.log2(len(variable.states)) for variable, count in counts.items())
+        if bits + math.log2(sum(counts.values())) > math.log2(MOST_ENTRIES) or any(v.definition for v in variables):
+            raise Unfit
+        self.size = math.prod(len(variable.states) ** count for variable, count in counts.items())
+        self._states, stride = {}, 1
+        for variable, count in counts.items():
+            base = len(variable.states)
+            states = np.arange(self.size) // (stride * base ** np.arange(count))[:, None] % base
+            self._states[variable], stride = states.reshape(*variable.shape or (1,), self.size), stride * base**count
+
+    def codes(self, ports: Iterable[Elements]) -> Integers:
+        """The state of these ports together, of which the first varies slowest: (*plate, joint states)."""
+        codes = np.zeros(self.size, np.intp)
+        for port in ports:
+            codes = codes * len(port.states) + self._states[port.variable][port.maps]
+        return codes
+
+
+def _ports(variables: Sequence[Variable], places: Sequence[Integers]) -> Iterator[Elements]:
+    for variable, own in zip(variables, places, strict=True):
+        yield from (Elements(variable, tuple(own[:, port, 0]) or None) for port in range(own.shape[1]))
 
 
 class _Weights:
