@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import copy
 import inspect
 import re
 from collections.abc import Callable, Collection, Mapping
@@ -10,7 +11,7 @@ from typing import Any
 
 ELAPSED = "_elapsed"  # the residual function's first argument: the steps along `axis` before the run's first
 _PLANS = ("gaussian.plan", "discrete.plan")
-_MAY_FAIL = re.compile(r"checks\.|averages\.(?!stepped|probit|Mixture)")  # quadrature refuses a belief out of its range
+_UNFORESEEABLE = re.compile(r"\blambda\b|averages\.(?!stepped|probit|Mixture)")  # may refuse some beliefs
 
 Fill = Callable[..., None]  # takes the arguments of a factor's constructor that change, by name
 
@@ -23,7 +24,7 @@ class Residual:
     """Runs the statements before the region's plan once, and keeps those that read the `varying` arguments.
 
     `factors` are the region's, without the belief from the past. `asked` holds the query behind each result that is
-    just the marginal of a fixed one.
+    just the marginal of a fixed one, or of its last elements.
     """
 
     def __init__(
@@ -70,7 +71,7 @@ class Residual:
                 (fills[f] for name, f in self._named_factors.items() if name in names and f in fills), None
             ):
                 statement = ast.Expr(self._filling(statement.value, fill))
-            elif names and needed.isdisjoint(names) and not _MAY_FAIL.search(ast.unparse(statement)):
+            elif names and needed.isdisjoint(names) and not _checks(statement):
                 continue
             body.insert(0, statement)
             needed |= _reads(statement)
@@ -87,9 +88,11 @@ class Residual:
             raise Unfit
         self._values |= dict.fromkeys(names, statement.value)
         if reads & self._late or _called(statement.value) in _PLANS:
-            if not names or _MAY_FAIL.search(ast.unparse(statement)):
+            if not names or _UNFORESEEABLE.search(ast.unparse(statement)):
                 raise Unfit
             self._late |= names
+            for check in _checks(statement):
+                self._take(ast.Expr(copy.deepcopy(check)))
             return
         self._execute(statement)
         if reads & self._moving:
@@ -128,7 +131,11 @@ class Residual:
     def _asked(self, results: ast.Dict, solution: str) -> dict[str, Any]:
         asked = {}
         for key, result in zip(results.keys, results.values, strict=True):
-            match key, self._resolved(result.args[0]) if isinstance(result, ast.Call) else None:
+            belief = self._resolved(result.args[0]) if isinstance(result, ast.Call) else None
+            match belief:
+                case ast.Subscript(whole, ast.Slice(upper=None, step=None)):
+                    belief = whole
+            match key, belief:
                 case ast.Constant(str(name)), ast.Call(args=[ast.Name(query)]) as call:
                     if _called(call) == f"{solution}.marginal" and query not in self._moving | self._late:
                         asked[name] = self._scope[query]
@@ -173,6 +180,10 @@ class Residual:
 
 def _called(node: ast.expr) -> str:
     return ast.unparse(node.func) if isinstance(node, ast.Call) else ""
+
+
+def _checks(node: ast.AST) -> list[ast.Call]:
+    return [part for part in ast.walk(node) if isinstance(part, ast.Call) and _called(part).startswith("checks.")]
 
 
 def _reads(*nodes: ast.AST) -> set[str]:

@@ -11,7 +11,9 @@ import numpy as np
 from fgdsl.arrays import Floats, Integers
 from fgdsl.online.blocks import DiscreteBlock
 from fgdsl.online.residual import Fill, Unfit
-from fgdsl.regions.discrete.factors import Elements, Query, Table, Variable
+from fgdsl.regions import discrete
+from fgdsl.regions.discrete.factors import Clamp, Elements, Factor, Query, Table, Variable
+from fgdsl.regions.discrete.form import clamp_weights
 from fgdsl.runtime.axes import Along
 from fgdsl.runtime.beliefs import Discrete
 
@@ -27,18 +29,16 @@ class Region:
         moved: Sequence[Integers],
     ) -> None:
         """Each variable in `asked` comes with an earlier answer. `moved` holds the places of what is carried on."""
-        tables = [factor for factor in factors if type(factor) not in (Elements, Query)]
+        tables = {factor: _as_table(factor) for factor in factors if type(factor) not in (Elements, Query)}
         variables = {factor.variable.name: factor.variable for factor in factors if type(factor) is Elements}
-        if not all(type(table) is Table and table.rows is None for table in tables):
-            raise Unfit
-        read = {port.variable for table in tables for port in table.ports}
+        read = {port.variable for table in tables.values() for port in table.ports}
         if not (read <= set(variables.values()) and set(block.names) <= variables.keys()):
             raise Unfit
         joint = _Joint(list(variables.values()))
         carried = [variables[name] for name in block.names]
         self._old, self._new = (joint.codes(_ports(carried, places)) for places in (block.places, moved))
-        self._tables = [_Weights(table, joint.codes(table.ports)) for table in tables]
-        self.fills: dict[Any, Fill] = {table: each.fill for table, each in zip(tables, self._tables, strict=True)}
+        self._tables = [_Weights(table, joint.codes(table.ports)) for table in tables.values()]
+        self.fills: dict[Any, Fill] = {factor: each.fill for factor, each in zip(tables, self._tables, strict=True)}
         self._answers = {}
         for name, (wanted, like) in asked.items():
             codes = np.broadcast_to(joint.codes([wanted]), (*wanted.shape, joint.size))
@@ -61,6 +61,14 @@ class Region:
         codes, shape, states = self._answers[name]
         probs: Floats = np.array([np.bincount(own, found, shape[-1]) for own in codes], float)
         return Discrete(probs.reshape(shape), states, along)
+
+
+def _as_table(factor: Factor) -> Table:
+    if type(factor) is Clamp:
+        return discrete.table(clamp_weights(factor.sizes[0]), *factor.ports, which=factor.codes + 1)
+    if type(factor) is not Table or factor.rows is not None:
+        raise Unfit
+    return factor
 
 
 class _Joint:
