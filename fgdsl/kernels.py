@@ -56,7 +56,11 @@ def borrowing(function: Callable[..., Any]) -> Any:
 
 def nested(function: Callable[..., Any], *, merged: bool = False) -> Any:
     """A borrowing kernel that only kernels may call. It is optimised and cached only as a part of them."""
-    return _compiled(function, _nrt=False, no_cpython_wrapper=True, forceinline=merged, pipeline_class=_PartCompiler)
+    part = _compiled(function, _nrt=False, no_cpython_wrapper=True, forceinline=merged, pipeline_class=_PartCompiler)
+    if part is not function:  # by itself, Numba compiles a copy for each constant argument
+        template = part.get_call_template
+        part.get_call_template = lambda arguments, named: template(tuple(map(numba.types.unliteral, arguments)), named)
+    return part
 
 
 def fused(function: Callable[..., Any]) -> Any:

@@ -8,7 +8,7 @@ import numpy as np
 
 from fgdsl.arrays import Array, Floats, Integers
 from fgdsl.kernels import borrowing, fused, nested
-from fgdsl.regions.discrete.chain.vectors import FEW, largest, maximise, multiply, room, row_length
+from fgdsl.regions.discrete.chain.vectors import add, any_below, maximise, multiply, room, row_length, scale, weigh
 from fgdsl.regions.discrete.semiring import FINE, LOG, MAX, NEGLIGIBLE, SCALED, UNDERFLOW
 
 LOG_FLOOR = -700.0  # scaled weights that are not 0 are raised to this, so that true zeros can be told apart
@@ -41,11 +41,25 @@ def shift_tables(tables: Floats, shifts: Floats, floor: float, lanes: tuple[int,
     size = row_length(lanes, tables)
     for u in range(len(tables)):
         table = tables[u]
-        top = largest(table, size)
+        top = _largest(table, size)
         shifts[u] = top = top if top > -np.inf else 0.0
         for k in range(size):
             shifted = table[k] - top
             table[k] = floor if (shifted > -np.inf) & (shifted < floor) else shifted
+
+
+@fused
+def _largest(values: Floats, size: int) -> float:
+    top = -np.inf
+    for k in range(size):
+        top = values[k] if values[k] > top else top
+    return top
+
+
+@fused
+def _place(chain: Chain, t: int, step: int) -> tuple[int, int]:
+    """The table on position t, and the one that leads on from it."""
+    return np.uintp(chain.emit[np.uintp(t)]), np.uintp(chain.link[np.uintp(t + (step > 0))] ^ (step < 0))
 
 
 @fused
@@ -81,55 +95,42 @@ def sweep_scaled(
 
     The message into each position is stored, or with `combine` turns the stored one into the marginal.
     """
-    message, weights = room(chain.lanes, work[0]), room(chain.lanes, work[1])
-    after, size, log_scale = room(chain.lanes, work[2]), row_length(chain.lanes, work), 0.0
-    for k in range(size):
-        message[k] = work[0, k]
+    lanes, log_scale = chain.lanes, 0.0
+    message, weights, spare, size = (
+        room(lanes, work[0]),
+        room(lanes, work[1]),
+        room(lanes, work[2]),
+        row_length(lanes, work),
+    )
+    scale(work[0], 1.0, message, size, lanes)
     for t in range(start, stop, step):
-        link = chain.link[t + 1] if step > 0 else chain.link[t] ^ 1
-        single, pair, kept = chain.singles[chain.emit[t]], chain.pairs[link], store[t]
-        log_scale += chain.single_shifts[chain.emit[t]] + chain.pair_shifts[link]
-        total = overlap = 0.0
-        for k in range(size):
-            weights[k] = message[k] * single[k] if single[k] > FLOOR else 0.0
-            total += weights[k]
+        emit, link = _place(chain, t, step)
+        single, pair, kept = chain.singles[emit], chain.pairs[link], store[np.uintp(t)]
+        log_scale += chain.single_shifts[emit] + chain.pair_shifts[link]
+        total = weigh(message, single, FLOOR, weights, size, lanes)
         if combine:
-            for k in range(size):
-                overlap += kept[k] * weights[k]
+            overlap = weigh(weights, kept, 0.0, spare, size, lanes)
             if overlap < TINY:
                 return log_scale, UNDERFLOW
-            inverse = 1.0 / overlap
-            for k in range(size):
-                kept[k] *= weights[k] * inverse
+            scale(spare, 1.0 / overlap, kept, size, lanes)
         else:
-            for k in range(size):
-                kept[k] = message[k]
-        multiply(weights, pair, after, size, chain.lanes)
-        small = 0
-        for k in range(size):
-            small += after[k] < TINY
-        if total < TINY or (small and _lost(message, single, pair, after)):
+            scale(message, 1.0, kept, size, lanes)
+        multiply(weights, pair, spare, size, lanes)
+        if total < TINY or (any_below(spare, TINY, size, lanes) and _lost(message, single, pair, spare)):
             return log_scale, UNDERFLOW
-        if not 1 / DRIFT < total < DRIFT:
-            log_scale, inverse = log_scale + np.log(total), 1.0 / total
-            for k in range(size):
-                after[k] *= inverse
-        if len(chain.lanes) <= FEW:
-            for k in range(size):
-                message[k] = after[k]
+        if 1 / DRIFT < total < DRIFT:
+            scale(spare, 1.0, message, size, lanes)
         else:
-            message, after = after, message
-    for k in range(size):
-        work[0, k] = message[k]
+            log_scale += np.log(total)
+            scale(spare, 1.0 / total, message, size, lanes)
+    scale(message, 1.0, work[0], size, lanes)
     return log_scale, FINE
 
 
 @fused
-def _emit_logs(message: Floats, single: Floats, weights: Floats, size: int) -> float:
+def _emit_logs(message: Floats, single: Floats, weights: Floats, size: int, lanes: tuple[int, ...]) -> float:
     """weights = message + single, less a shift when they stray far from 0. Gives the shift."""
-    for k in range(size):
-        weights[k] = message[k] + single[k]
-    top = largest(weights, size)
+    top = add(message, single, weights, size, lanes)
     if abs(top) <= 64:
         return 0.0
     for k in range(size):
@@ -145,11 +146,11 @@ def sweep_logs(
     message, weights = work[0], work[1]
     size, log_scale = len(message), 0.0
     for t in range(start, stop, step):
-        link = chain.link[t + 1] if step > 0 else chain.link[t] ^ 1
-        kept, shift = store[t], _emit_logs(message, chain.singles[chain.emit[t]], weights, size)
+        emit, link = _place(chain, t, step)
+        kept, shift = store[t], _emit_logs(message, chain.singles[emit], weights, size, chain.lanes)
         if shift == -np.inf:
             return log_scale, t
-        log_scale += shift + chain.single_shifts[chain.emit[t]] + chain.pair_shifts[link]
+        log_scale += shift + chain.single_shifts[emit] + chain.pair_shifts[link]
         if combine:
             _combine_logs(mode, kept, weights)
         else:
@@ -163,7 +164,7 @@ def sweep_logs(
 def _combine_logs(mode: int, kept: Floats, weights: Floats) -> None:
     for k in range(len(kept)):
         kept[k] += weights[k]
-    top, total = largest(kept, len(kept)), 0.0
+    top, total = _largest(kept, len(kept)), 0.0
     for k in range(len(kept)):
         kept[k] = kept[k] - top if mode == MAX else np.exp(kept[k] - top)
         total += kept[k]
@@ -174,17 +175,19 @@ def _combine_logs(mode: int, kept: Floats, weights: Floats) -> None:
 @borrowing
 def sweep_best(chain: Chain, start: int, stop: int, step: int, work: Floats, sources: Array) -> tuple[float, int]:
     """A sweep of maxima that keeps only each position's best state, for every state of the next position."""
-    message, weights = work[0], work[1]
-    size, log_scale, recent = len(message), 0.0, 0.0
+    message, weights = room(chain.lanes, work[0]), room(chain.lanes, work[1])
+    size, log_scale, recent = row_length(chain.lanes, work), 0.0, 0.0
+    scale(work[0], 1.0, message, size, chain.lanes)
     for t in range(start, stop, step):
-        link = chain.link[t + 1] if step > 0 else chain.link[t] ^ 1
-        shift = _emit_logs(message, chain.singles[chain.emit[t]], weights, size)
+        emit, link = _place(chain, t, step)
+        shift = _emit_logs(message, chain.singles[emit], weights, size, chain.lanes)
         if shift == -np.inf:
             return log_scale, t
-        recent += shift + chain.single_shifts[chain.emit[t]] + chain.pair_shifts[link]
-        if t % 1024 == 0:  # summed in blocks, which keeps more digits
+        recent += shift + chain.single_shifts[emit] + chain.pair_shifts[link]
+        if t & 1023 == 0:  # summed in blocks, which keeps more digits
             log_scale, recent = log_scale + recent, 0.0
-        maximise(weights, chain.pairs[link], message, sources[t], size, chain.lanes)
+        maximise(weights, chain.pairs[link], message, sources[np.uintp(t)], size, chain.lanes)
+    scale(message, 1.0, work[0], size, chain.lanes)
     return log_scale + recent, FINE
 
 
@@ -221,7 +224,7 @@ def draw(mode: int, chain: Chain, forward: Floats, uniforms: Floats, work: Float
             else:
                 for k in range(size):
                     weights[k] = forward[t, k] + single[k] + toward[k]
-                top = largest(weights, size)
+                top = _largest(weights, size)
                 for k in range(size):
                     weights[k] = np.exp(weights[k] - top)
             total = 0.0
@@ -266,8 +269,7 @@ def add_pair_beliefs(
         single, pair = chain.singles[np.uintp(chain.emit[before])], chain.pairs[np.uintp(chain.link[t])]
         belief = out[np.uintp(slots[row])]
         if mode == SCALED:
-            for i in range(size):
-                weights[i] = forward[before, i] * (single[i] if single[i] > FLOOR else 0.0)
+            weigh(forward[before], single, FLOOR, weights, size, chain.lanes)
             multiply(weights, pair, ratio, size, chain.lanes)
             for j in range(size):
                 ratio[j] = marginals[t, j] / (ratio[j] if ratio[j] > 0 else np.inf)
@@ -277,8 +279,7 @@ def add_pair_beliefs(
                 for j in range(size):
                     belief[i, j] = terms[j]
         else:
-            for i in range(size):
-                weights[i] = forward[before, i] + single[i]
+            add(forward[before], single, weights, size, chain.lanes)
             _multiply_logs(mode, weights, pair, ratio, size, chain.lanes)
             for i in range(size):
                 for j in range(size):

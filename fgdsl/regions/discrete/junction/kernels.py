@@ -19,7 +19,7 @@ from fgdsl.regions.discrete.semiring import FINE, LOG, MAX, NEGLIGIBLE, SCALED, 
 
 TINY = 1e-280  # while the product of the inputs' smallest positive weights is above this, nothing underflows
 INNER = 128  # entries whose places are listed; those of a larger clique are sums of two listed places
-PACKED, WHOLE = np.True_, np.False_  # numpy's, since Numba compiles anew for each literal
+PACKED, WHOLE = True, False
 STATES, STATE, STRIDE, COLUMN = range(4)  # of a node; STATE is -1 unless observed, and COLUMN unless listed
 FIRST, ROWS, ENTRIES, DISTINCT, WEIGHTS, SHIFTS, WHICH, COPY_STEP, ROW_STEP, ANSWERS, SUPPORT, LISTED = range(12)
 
@@ -85,7 +85,7 @@ def shift_tables(blocks: Integers, weights: Floats, shifts: Floats, lows: Floats
 
 
 @nested
-def _locate(clique: Integers, scope: Integers, packed: np.bool_, step: int, work: Work) -> tuple[int, int, int]:
+def _locate(clique: Integers, scope: Integers, packed: bool, step: int, work: Work) -> tuple[int, int, int]:
     """Entry (o, i) of the clique is at `places[1, o] + places[0, i]` of an array over `scope`.
 
     A `packed` array has no room for the other states of observed nodes. Gives the counts of i and o, and its length.
@@ -302,7 +302,7 @@ def _choose(mode: int, clique: Integers, table: Floats, work: Work, choices: Cho
     nodes, places, zero = work.nodes, work.places, 0.0 if mode == SCALED else -np.inf
     states, (totals, waiting, behind) = choices.states[copy], (choices.totals, choices.waiting, choices.behind)
     own, uniforms = states[clique[0]], choices.uniforms[copy, clique[0]]
-    inner, outer, length = _locate(clique, clique[1:], PACKED, np.intp(1), work)
+    inner, outer, length = _locate(clique, clique[1:], PACKED, 1, work)
     for k in range(length):
         waiting[k] = -1
     for n in range(len(own)):
@@ -316,17 +316,17 @@ def _choose(mode: int, clique: Integers, table: Floats, work: Work, choices: Cho
             while n >= 0 and weight > zero:
                 taken, totals[n], uniforms[n] = _offer(mode, weight, totals[n], uniforms[n])
                 own[n], n = o * inner + i if taken else own[n], behind[n]
-    _locate(clique, clique[:1], WHOLE, np.intp(1), work)
+    _locate(clique, clique[:1], WHOLE, 1, work)
     for n in range(len(own)):
         own[n] = places[1, own[n] // inner] + places[0, own[n] % inner]
 
 
 @nested
 def _belief(
-    mode: int, clique: Integers, scope: Integers, packed: np.bool_, table: Floats, work: Work, out: Floats
+    mode: int, clique: Integers, scope: Integers, packed: bool, table: Floats, work: Work, out: Floats
 ) -> tuple:
     """Project the table on `scope`, into the start of `out`."""
-    inner, outer, length = _locate(clique, scope, packed, np.intp(1), work)
+    inner, outer, length = _locate(clique, scope, packed, 1, work)
     return _project(mode, table, out[:length], work.sums[1], work.places, inner, outer)
 
 
@@ -376,7 +376,7 @@ def _distribute(
     table = work.tables[levels * size : (levels + 1) * size]
     _flatten(mode, table)
     if not tree.alone[c]:
-        inner, outer, _ = _locate(clique, clique[tree.own[c] :], PACKED, np.intp(1), work)
+        inner, outer, _ = _locate(clique, clique[tree.own[c] :], PACKED, 1, work)
         _absorb(mode, table, work.down[tree.slots[c] :], work.places, inner, outer)
     _take_in(mode, factors, tree, numbers, work, copy, c, inputs[:known], table)
     for i in range(len(askers)):

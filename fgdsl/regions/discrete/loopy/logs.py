@@ -189,12 +189,12 @@ def _factor_terms(
             first, last, term = wiring.starts[factor], wiring.starts[factor + 1], -inf
             scale = propose(graph, numbers, room, tree, factor, maximise)
             for state in range(wiring.slots[first + 1] - wiring.slots[first]):
-                term = plus_logs(term, cavity[state] + fresh[state], np.bool_(False))
+                term = plus_logs(term, cavity[state] + fresh[state], False)
             if factor >= len(copy.places) + len(copy.odd):  # a count's weight is all in its scale
                 term = 0.0
             elif factor >= len(copy.places):  # a check's message is only a ratio
-                term -= plus_logs(fresh[0], fresh[1], np.bool_(False))
+                term -= plus_logs(fresh[0], fresh[1], False)
                 for bit in range(1, last - first):
-                    term += plus_logs(cavity[2 * bit], cavity[2 * bit + 1], np.bool_(False))
+                    term += plus_logs(cavity[2 * bit], cavity[2 * bit + 1], False)
             total += scale + term if scale > -inf else scale
         totals[c] = total

@@ -179,7 +179,7 @@ def _update(
         if gained + table[rank + 1] > best:
             best, ones = gained + table[rank + 1], rank + 1
     messages.ones[star], messages.bars[star], messages.values[star] = ones, bar, best
-    count_messages(kept, table, np.intp(0), scratch.up, scratch.down, np.bool_(True))
+    count_messages(kept, table, 0, scratch.up, scratch.down, True)
     for rank in range(kept):
         top[rank] = min(_most(scratch.down[2 * rank + 1] - scratch.down[2 * rank], -2 * hard), 2 * hard)
     rest = top[kept - 1]
@@ -235,7 +235,7 @@ def flip(
         gain += signs[hub] * (t[1] - t[0])
         if _most(stars.own[edge], -stars.hard) + _most(t[3] - t[1], t[2] - t[0]) >= messages.bars[star] - rounding:
             gain -= messages.values[star]
-            _update(stars, messages, scratch, star, signs, gains, 1.0, np.bool_(True))
+            _update(stars, messages, scratch, star, signs, gains, 1.0, True)
             gain += messages.values[star]
     return gain
 

@@ -164,7 +164,7 @@ def _oppose(cavity: Floats, fresh: Floats, bit: int, odd: int, log_odds: float) 
 def _count_messages(degree: int, table: Floats, place: int, scratch: Scratch, tree: Floats, maximise: bool) -> float:
     """Gives the count's log weight. A bit that is certain only shifts the table, and is told nothing."""
     cavity, fresh, up, down = scratch.cavity, scratch.fresh, tree[0], tree[1]
-    free = np.intp(0)  # a literal would compile the tree twice
+    free = 0
     for bit in range(degree):
         up[2 * free], up[2 * free + 1] = cavity[2 * bit], cavity[2 * bit + 1]
         place += cavity[2 * bit] == -inf
