@@ -7,12 +7,16 @@ and `<` and `>` give the masks that `where` and `any_of` take.
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from math import prod
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from fgdsl.arrays import Floats, Shape
 
 
 class Vector(types.Type):
@@ -27,8 +31,16 @@ class Vector(types.Type):
 register_model(Vector)(lambda manager, kind: models.PrimitiveModel(manager, kind, kind.in_llvm()))
 
 
+def aligned_zeros(shape: Shape) -> Floats:
+    """They start a cache line, so that vectors straddle none, and they share none with another thread."""
+    room = np.zeros(prod(shape) + 24)
+    first = 8 + -room.ctypes.data % 64 // 8
+    return room[first : first + prod(shape)].reshape(shape)
+
+
 def address(context: Any, builder: Any, array: Any, value: Any, index: Any, kind: Any) -> Any:
     """In LLVM, a pointer to a `kind` at a flat index of a contiguous array."""
+    assert array.layout == "C"
     return builder.bitcast(
         builder.gep(context.make_array(array)(context, builder, value).data, [index]), kind.as_pointer()
     )
@@ -58,6 +70,46 @@ def store(typing: Any, array: Any, first: Any, vector: Any) -> Any:
         builder.store(arguments[2], address(context, builder, array, *arguments[:2], vector.in_llvm()), align=8)
 
     return types.none(array, types.intp, vector), emit
+
+
+def _places(context: Any, builder: Any, signature: Any, arguments: Any, width: int) -> Iterator[tuple[Any, Any]]:
+    """Each lane and its address, one by one: the instructions that gather and scatter are slower on many processors."""
+    (array, positions), first = signature.args[:2], arguments[2]
+    for lane in range(width):
+        at = address(context, builder, positions, arguments[1], builder.add(first, first.type(lane)), ir.IntType(32))
+        index = builder.zext(builder.load(at), first.type)
+        yield ir.IntType(32)(lane), address(context, builder, array, arguments[0], index, ir.DoubleType())
+
+
+@intrinsic
+def gather(typing: Any, array: Any, positions: Any, first: Any, lanes: Any) -> Any:
+    """`array[positions[first:]]`, where the positions are uint32."""
+    vector = Vector(len(lanes))
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        values = vector.in_llvm()(None)
+        for lane, place in _places(context, builder, signature, arguments, vector.width):
+            values = builder.insert_element(values, builder.load(place), lane)
+        return values
+
+    return vector(array, positions, types.intp, lanes), emit
+
+
+@intrinsic
+def scatter(typing: Any, array: Any, positions: Any, first: Any, vector: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        for lane, place in _places(context, builder, signature, arguments, vector.width):
+            builder.store(builder.extract_element(arguments[3], lane), place)
+
+    return types.none(array, positions, types.intp, vector), emit
+
+
+@intrinsic
+def repeat(typing: Any, value: Any, lanes: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return spread(builder, arguments[0], len(lanes))
+
+    return Vector(len(lanes))(types.float64, lanes), emit
 
 
 @intrinsic

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property, partial
-from math import log, prod
+from math import log
 from typing import Any, TypeVar
 
 import numpy as np
@@ -33,6 +33,7 @@ from fgdsl.regions.discrete.form import (
 )
 from fgdsl.regions.discrete.memory import REMEMBERED_ELEMENTS
 from fgdsl.regions.discrete.semiring import FINE, LOG, MAX, SCALED
+from fgdsl.regions.discrete.simd import aligned_zeros
 
 T = TypeVar("T")
 
@@ -74,12 +75,7 @@ class Solver:
         )
 
     def zeros(self, *shape: int) -> Floats:
-        """For a long chain it starts a cache line, so that vectors straddle none and threads share none."""
-        if not self.is_long:
-            return np.zeros(shape)
-        room = np.zeros(prod(shape) + 24)
-        first = 8 + -room.ctypes.data % 64 // 8
-        return room[first : first + prod(shape)].reshape(shape)
+        return aligned_zeros(shape) if self.is_long else np.zeros(shape)
 
     def _pair_tables(self) -> Floats:
         tables, first = self.zeros(2 * self.paths.tables, self.size, self.size), 2

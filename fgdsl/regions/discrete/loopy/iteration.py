@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from fgdsl.arrays import Array, Floats, Integers, Mask
-from fgdsl.kernels import borrowing
+from fgdsl.kernels import nested
 from fgdsl.regions.discrete.form import Options
-from fgdsl.regions.discrete.loopy.logs import Logs
-from fgdsl.regions.discrete.loopy.odds import Odds
-
-Messages = Logs | Odds
+from fgdsl.regions.discrete.loopy.weights import Weights
 
 ROUNDING = 1e-13  # a smaller relative change is no change
 SLOWEST = 0.99  # rate of convergence that is allowed for
@@ -21,46 +18,57 @@ WINDOW = 10  # iterations over which oscillation is judged
 MOST_DAMPING = 0.75
 
 
-class Outcome(NamedTuple):
+class Progress(NamedTuple):
+    """For each copy."""
+
     converged: Mask
     iterations: Integers
+    damping: Floats
+    before: Floats  # the probabilities of one iteration ago
+    steps: Floats  # the last distance moved, its ratio to the one before, and the sum over this window
+    tol: float
+    starts: Integers  # of the checks of a code, or of none
+    nodes: Integers
+    odd: Array
 
 
-def iterate(messages: Messages, options: Options) -> Outcome:
+class Messages(Protocol):
+    weights: Weights
+    probs: Floats
+    escaped: Mask
+
+    def sweep(self, active: Integers, progress: Progress, last: int) -> None:
+        """Iterate each copy until it `is_settled` or has escaped, or up to iteration `last`."""
+
+
+def iterate(messages: Messages, options: Options) -> Progress:
     """Sweep each copy until no probability is expected to rise by a share `tol` of itself any more.
 
     A probability that falls shows in the rise of the others, so one that vanishes need not be followed down.
     """
-    weights, wiring, count = messages.weights, messages.weights.graph.wiring, len(messages.probs)
-    decoding = weights.graph.is_code
+    graph, count = messages.weights.graph, len(messages.probs)
     converged, iterations = np.zeros(count, np.bool_), np.zeros(count, np.intp)
-    damping, steps = np.full(count, float(options.damping or 0)), np.zeros((count, 2))
-    before = messages.probs.copy()
-    oscillation = _Oscillation(count)
-    active = np.flatnonzero(~messages.escaped)
-    for iteration in range(1, options.max_iterations + 1):
+    damping, steps = np.full(count, float(options.damping or 0)), np.zeros((count, 3))
+    code = graph.wiring.starts[: None if graph.is_code else 1], graph.wiring.nodes, messages.weights.odd
+    progress = Progress(converged, iterations, damping, messages.probs.copy(), steps, float(options.tol), *code)
+    oscillation, active = _Oscillation(steps[:, 2]), np.flatnonzero(~messages.escaped)
+    for done in range(0, options.max_iterations, WINDOW):
+        messages.sweep(active, progress, min(done + WINDOW, options.max_iterations))
+        active = active[~(messages.escaped | converged if options.tol > 0 else messages.escaped)[active]]
         if not len(active):
             break
-        messages.sweep(active, damping, iteration)
-        _compare(active, messages.probs, before, steps, float(options.tol), converged)
-        if decoding:
-            _mark_decoded(active, messages.probs, wiring.starts, wiring.nodes, weights.odd, converged)
-        iterations[active] = iteration
-        active = active[~(messages.escaped | converged if options.tol > 0 else messages.escaped)[active]]
         if options.damping is None:
-            oscillation.path += steps[:, 0]
-            if iteration % WINDOW == 0:
-                restless = active[~converged[active]]
-                swinging = restless[oscillation.judge(restless, before)]
-                damping[swinging] = np.minimum((1 + damping[swinging]) / 2, MOST_DAMPING)
-    return Outcome(converged, iterations)
+            restless = active[~converged[active]]
+            swinging = restless[oscillation.judge(restless, progress.before)]
+            damping[swinging] = np.minimum((1 + damping[swinging]) / 2, MOST_DAMPING)
+    return progress
 
 
 class _Oscillation:
     """A copy oscillates if over a window its beliefs travel far, end near their start, and hardly slow down."""
 
-    def __init__(self, count: int) -> None:
-        self.path, self._last_path = np.zeros(count), np.full(count, np.inf)
+    def __init__(self, path: Floats) -> None:
+        self.path, self._last_path = path, np.full(len(path), np.inf)
         self._start: Floats | None = None
 
     def judge(self, copies: Integers, probs: Floats) -> Mask:
@@ -73,36 +81,36 @@ class _Oscillation:
         return swinging
 
 
-@borrowing
-def _compare(active: Integers, probs: Floats, before: Floats, steps: Floats, tol: float, converged: Mask) -> None:
-    """`steps` keeps each copy's last distance moved, and its ratio to the one before: the rate of convergence."""
-    for copy in active:
-        bound = 1 + max(tol * (1 - steps[copy, 1]), ROUNDING)
-        rising, moved = 0, 0.0
-        for state in range(probs.shape[1]):
-            now, then = probs[copy, state], before[copy, state]
-            rising += now > then * bound + 1e-300
-            moved += abs(now - then)
-            before[copy, state] = now
-        steps[copy, 1] = min(moved / steps[copy, 0], SLOWEST) if steps[copy, 0] > 0 else 0.0
-        steps[copy, 0], converged[copy] = moved, rising == 0
+@nested
+def is_settled(progress: Progress, copy: int, probs: Floats) -> bool:
+    """Count an iteration, and tell whether it is the copy's last."""
+    before, steps, rising, moved = progress.before[copy], progress.steps[copy], 0, 0.0
+    bound = 1 + max(progress.tol * (1 - steps[1]), ROUNDING)
+    for state in range(len(probs)):
+        now, then = probs[state], before[state]
+        rising += now > then * bound + 1e-300
+        moved += abs(now - then)
+        before[state] = now
+    steps[1] = min(moved / steps[0], SLOWEST) if steps[0] > 0 else 0.0
+    steps[0], steps[2] = moved, steps[2] + moved
+    progress.iterations[copy] += 1
+    progress.converged[copy] = rising == 0 or (len(progress.starts) > 1 and _is_decoded(progress, copy, probs))
+    return progress.converged[copy] and progress.tol > 0
 
 
-@borrowing
-def _mark_decoded(
-    active: Integers, probs: Floats, starts: Integers, nodes: Integers, odd: Array, decoded: Mask
-) -> None:
-    for copy in active:
+@nested
+def _is_decoded(progress: Progress, copy: int, probs: Floats) -> bool:
+    starts, nodes, odd = progress.starts, progress.nodes, progress.odd[copy % len(progress.odd)]
+    for first in range(0, len(probs), 512):
         doubtful = 0
-        for state in range(probs.shape[1]):
-            doubtful += (probs[copy, state] > DOUBT) & (probs[copy, state] < 1 - DOUBT)
+        for state in range(np.uintp(first), np.uintp(min(first + 512, len(probs)))):
+            doubtful += (probs[state] > DOUBT) & (probs[state] < 1 - DOUBT)
         if doubtful:
-            continue
-        for check in range(len(starts) - 1):
-            ones = np.intp(odd[copy % len(odd), check])
-            for edge in range(np.uintp(starts[check]), np.uintp(starts[check + 1])):
-                ones += probs[copy, np.uintp(2 * nodes[edge] + 1)] > 0.5
-            if ones % 2:
-                break
-        else:
-            decoded[copy] = True
+            return False
+    for check in range(len(starts) - 1):
+        ones = np.intp(odd[check])
+        for edge in range(np.uintp(starts[check]), np.uintp(starts[check + 1])):
+            ones += probs[np.uintp(2 * nodes[edge] + 1)] > 0.5
+        if ones & 1:
+            return False
+    return True

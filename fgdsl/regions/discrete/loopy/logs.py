@@ -11,10 +11,11 @@ from math import exp, inf
 import numpy as np
 
 from fgdsl.arrays import Floats, Integers
-from fgdsl.kernels import borrowing
+from fgdsl.kernels import borrowing, nested
 from fgdsl.regions.discrete.form import Impossible
 from fgdsl.regions.discrete.loopy.counting import workspace
 from fgdsl.regions.discrete.loopy.graph import Wiring
+from fgdsl.regions.discrete.loopy.iteration import Progress, is_settled
 from fgdsl.regions.discrete.loopy.updates import Copy, Scratch, propose, select
 from fgdsl.regions.discrete.loopy.weights import Weights
 from fgdsl.regions.discrete.references import refer
@@ -47,7 +48,7 @@ class Logs:
         bits = [len(counts.log_weights) for counts in weights.form.counts]
         self.tree = workspace(max(bits)) if bits else None  # with None, the code for counts is not compiled
         self._shifts = np.zeros(count)
-        self._refresh(np.arange(count))
+        self._check(*_refresh(wiring, self.copies, 0, count, self.probs, self._shifts))
 
     def restarted(self, weights: Weights) -> Logs:
         return Logs(weights, np.maximum(self.messages, WARM_FLOOR))
@@ -55,14 +56,11 @@ class Logs:
     def in_logs(self) -> Logs:
         return self
 
-    def sweep(self, active: Integers, damping: Floats, iteration: int) -> None:
-        _sweep(
-            self.graph.wiring, self.copies, self.scratch, self.tree, active, self.graph.schedule, self.maximise, damping
-        )
-        self._refresh(active)
+    def sweep(self, active: Integers, progress: Progress, last: int) -> None:
+        numbers = self.graph.wiring, self.copies, self.scratch, self.tree, self.graph.schedule, self.maximise
+        self._check(*_sweep(*numbers, active, progress, last, self.probs, self._shifts))
 
-    def _refresh(self, active: Integers) -> None:
-        c, dead = _refresh(self.graph.wiring, self.copies, active, self.probs, self._shifts)
+    def _check(self, c: int, dead: int) -> None:
         if dead >= 0:
             raise Impossible(int(self.weights.copies[c]), dead)
 
@@ -117,39 +115,55 @@ def _sweep(
     copies: Copy,
     scratch: Scratch,
     tree: Floats | None,
-    active: Integers,
     schedule: Integers,
     maximise: bool,
-    damping: Floats,
-) -> None:
-    """One iteration of each active copy."""
-    slots, fresh, graph, room = wiring.slots, scratch.fresh, refer(wiring), refer(scratch)
+    active: Integers,
+    progress: Progress,
+    last: int,
+    probs: Floats,
+    shifts: Floats,
+) -> tuple[int, int]:
+    """Ends as `_refresh` does."""
+    graph, room = refer(wiring), refer(scratch)
     for c in active:
-        copy = select(copies, c)
-        numbers = refer(copy)
-        for factor in schedule:
-            propose(graph, numbers, room, tree, factor, maximise)
-            base = slots[wiring.starts[factor]]
-            for edge in range(wiring.starts[factor], wiring.starts[factor + 1]):
-                shift, peak = wiring.offsets[wiring.nodes[edge]] - slots[edge], -inf
-                for slot in range(slots[edge], slots[edge + 1]):
-                    if damping[c] > 0 and copy.messages[slot] > -inf:
-                        fresh[slot - base] = (1 - damping[c]) * fresh[slot - base] + damping[c] * copy.messages[slot]
-                    peak = max(peak, fresh[slot - base])
-                for slot in range(slots[edge], slots[edge + 1]):
-                    old, new = copy.messages[slot], fresh[slot - base]
-                    copy.messages[slot] = new = max(new - peak, FLOOR) if new > -inf else new
-                    copy.finite[slot + shift] += (new if new > -inf else 0.0) - (old if old > -inf else 0.0)
-                    copy.zeros[slot + shift] += (old > -inf) - (new > -inf)
+        copy = refer(select(copies, c))
+        while progress.iterations[c] < last:
+            for factor in schedule:
+                propose(graph, copy, room, tree, factor, maximise)
+                _accept(graph, copy, scratch.fresh, factor, progress.damping[c])
+            _, dead = _refresh(wiring, copies, c, c + 1, probs, shifts)
+            if dead >= 0:
+                return c, dead
+            if is_settled(progress, c, probs[c]):
+                break
+    return 0, -1
+
+
+@nested
+def _accept(wiring: Wiring, copy: Copy, fresh: Floats, factor: int, damping: float) -> None:
+    """Put a factor's new messages in place of its old ones, and into its nodes' beliefs."""
+    slots, messages, finite, zeros = wiring.slots, copy.messages, copy.finite, copy.zeros
+    base = slots[wiring.starts[factor]]
+    for edge in range(wiring.starts[factor], wiring.starts[factor + 1]):
+        shift, peak = wiring.offsets[wiring.nodes[edge]] - slots[edge], -inf
+        for slot in range(slots[edge], slots[edge + 1]):
+            if damping > 0 and messages[slot] > -inf:
+                fresh[slot - base] = (1 - damping) * fresh[slot - base] + damping * messages[slot]
+            peak = max(peak, fresh[slot - base])
+        for slot in range(slots[edge], slots[edge + 1]):
+            old, new = messages[slot], fresh[slot - base]
+            messages[slot] = new = max(new - peak, FLOOR) if new > -inf else new
+            finite[slot + shift] += (new if new > -inf else 0.0) - (old if old > -inf else 0.0)
+            zeros[slot + shift] += (old > -inf) - (new > -inf)
 
 
 @borrowing
-def _refresh(wiring: Wiring, copies: Copy, active: Integers, all_probs: Floats, shifts: Floats) -> tuple[int, int]:
+def _refresh(wiring: Wiring, copies: Copy, start: int, stop: int, all_probs: Floats, shifts: Floats) -> tuple[int, int]:
     """Sum the beliefs afresh and scale each to peak 0; `shifts` takes the log scale left out.
 
     Stops at a copy and node with no state left; the node is otherwise -1.
     """
-    for c in active:
+    for c in range(start, stop):
         copy, probs, shifts[c] = select(copies, c), all_probs[c], 0.0
         finite, zeros, offsets = copy.finite, copy.zeros, wiring.offsets
         for state, term in enumerate(copy.evidence):

@@ -1,64 +1,30 @@
 """Belief propagation on two-state nodes under pairwise tables and parity checks, with no exp or log.
 
-A belief or message is one number, the odds of state 1. Factors that share no node form a layer, which is updated in
-vector loops. Nothing is clipped: a copy whose odds leave the range of doubles is marked as escaped, to be run in logs.
+A belief or message is one number, the odds of state 1. The factors of a layer are updated in packs, one in each lane of
+a vector. Nothing is clipped: a copy whose odds leave the range of doubles is marked as escaped, to be run in logs.
 """
 
 from __future__ import annotations
 
-from math import inf, log, sqrt
-from typing import NamedTuple
+from math import inf, sqrt
+from typing import Any
 
 import numpy as np
 
-from fgdsl.arrays import Array, Floats, Integers, Mask
-from fgdsl.kernels import borrowing, nested
-from fgdsl.regions.discrete.loopy.graph import Graph
+from fgdsl.arrays import Floats, Integers, Mask
+from fgdsl.kernels import borrowing, fused, nested
+from fgdsl.regions.discrete.loopy.iteration import Progress, is_settled
+from fgdsl.regions.discrete.loopy.layers import Layers
 from fgdsl.regions.discrete.loopy.logs import WARM_FLOOR, Logs
 from fgdsl.regions.discrete.loopy.weights import Weights
+from fgdsl.regions.discrete.simd import aligned_zeros, gather, load, repeat, scatter, store, where
 
-WIDEST_CHECK = 256  # a check's unscaled sums reach 2^degree
-LAYER_EDGES = 768  # so that a layer's working arrays stay in the first cache
+Vector = Any
+
+PACK, SINGLE = (0,) * 8, (0,)  # lanes
 LEAST, MOST = 1e-290, 1e290  # odds
 TABLE_SPREAD = 80.0  # in logs, around a pair's first entry
 CERTAIN = 1e200  # odds that no such pair can tell from infinite ones, to double precision
-COLOURS = 62
-TILE = 32  # times the root of the number of pairs
-
-
-class Layers(NamedTuple):
-    """Layer l has `widths[l]` factors of one degree. Its edges are listed port by port, and pairs come first.
-
-    The indices are unsigned, which lets the loops vectorise.
-    """
-
-    degrees: Array
-    widths: Array
-    first_edges: Array
-    first_factors: Array
-    pair_count: int
-    nodes: Array  # of each edge
-    edges: Integers  # the graph's number for each edge
-    factors: Integers  # and for each factor
-
-
-def layers_of(graph: Graph) -> Layers | None:
-    """None if the graph needs logs. A forest is quicker in logs, whose schedule solves it in one iteration."""
-    starts, nodes, pairs = graph.wiring.starts, graph.wiring.nodes, graph.table_count
-    degrees = np.diff(starts)
-    suited = not graph.count_count and (graph.sizes == 2).all() and (degrees[:pairs] == 2).all()
-    if not suited or graph.is_forest or degrees.max() > WIDEST_CHECK:
-        return None
-    levels = np.empty(len(degrees), np.intp)
-    _levels(starts, nodes, pairs, levels, *np.zeros((2, graph.node_count), np.intp))
-    keys = levels * (WIDEST_CHECK + 1) + degrees
-    factors = np.argsort(keys, kind="stable")
-    keys, degrees = keys[factors], degrees[factors]
-    bounds = np.flatnonzero(np.diff(keys, prepend=-1, append=-1))
-    layers, edges = np.empty((4, len(keys)), np.uintp), np.empty(len(nodes), np.intp)
-    count = _arrange(starts, factors, bounds, layers, edges)
-    degrees, widths, first_edges, first_factors = layers[:, :count]
-    return Layers(degrees, widths, first_edges, first_factors, pairs, nodes[edges].astype(np.uint32), edges, factors)
 
 
 class Odds:
@@ -74,16 +40,16 @@ class Odds:
             tables = tables[:, 1:] - tables[:, :1]
             log_odds = evidence[:, 1::2] - evidence[:, ::2]
             self.escaped = np.zeros(count, np.bool_) | ~(np.abs(tables) < TABLE_SPREAD).all(axis=(1, 2))
-            self._tables, self._observed, self.beliefs = np.exp(tables), np.isinf(log_odds), np.exp(log_odds)
-        self._odd = weights.odd.take(layers.factors[pairs:] - pairs, axis=1).astype(np.float64)
+            self._tables, self._observed, self.beliefs = np.exp(tables, order="C"), np.isinf(log_odds), np.exp(log_odds)
+        self._odd = weights.odd.take(layers.factors[pairs:] - pairs, axis=1).astype(np.float64, "C")
         self.messages = np.ones((count, len(layers.nodes))) if messages is None else messages
         if messages is not None:
             with np.errstate(all="ignore"):
                 for beliefs, own in zip(self.beliefs, messages, strict=True):
                     np.multiply.at(beliefs, layers.nodes, own)
         self.probs = np.empty_like(evidence)
-        self._scratch = np.empty((6, 2 * LAYER_EDGES + 8))
-        _publish(np.arange(count), self.beliefs, self._observed, self.probs, self.escaped)
+        self._scratch = aligned_zeros((1 + 5 * layers.degrees.max(), len(PACK)))
+        _publish(0, count, self.beliefs, self._observed, self.probs, self.escaped)
 
     def restarted(self, weights: Weights) -> Odds:
         return Odds(weights, self.layers, self.messages.clip(np.exp(WARM_FLOOR), np.exp(-WARM_FLOOR)))
@@ -94,12 +60,9 @@ class Odds:
         odds[:, self.layers.edges] = np.where(self.escaped[:, None], 1.0, self.messages)
         return Logs(self.weights, _as_logs(odds))
 
-    def sweep(self, active: Integers, damping: Floats, iteration: int) -> None:
-        """Pairs are swept in alternate directions, to carry news both ways along a chain."""
-        backward = iteration % 2 == 0 and self.layers.pair_count > 0
-        numbers = self._tables, self._odd, self.beliefs, self.messages, self._scratch
-        _sweep(self.layers, active, damping, backward, self.maximise, *numbers)
-        _publish(active, self.beliefs, self._observed, self.probs, self.escaped)
+    def sweep(self, active: Integers, progress: Progress, last: int) -> None:
+        numbers = self._tables, self._odd, self.beliefs, self.messages, self._scratch, self.maximise
+        _sweep(self.layers, *numbers, active, progress, last, self._observed, self.probs, self.escaped)
 
     def marginals(self) -> Floats:
         return self.probs
@@ -109,9 +72,20 @@ class Odds:
         return _as_logs(self.beliefs)
 
     def bethe(self) -> Floats:
-        totals = np.empty(len(self.beliefs))
-        numbers = self._tables, self._odd, self.beliefs, self.messages, self.weights.evidence
-        _bethe(self.layers, self.weights.graph.degrees, *numbers, totals, *self._scratch[:4])
+        """Σ log Z(factor) + Σ (1 − degree) log Z(node) + the evidence, all relative to each node's likelier state."""
+        count, numbers = (
+            len(self.beliefs),
+            (self._tables, self._odd, self.beliefs, self.messages, self.weights.evidence),
+        )
+        factors, doubts, totals = (
+            np.empty((count, len(self.layers.factors))),
+            np.empty_like(self.beliefs),
+            np.empty(count),
+        )
+        _bethe_terms(self.layers, *numbers, factors, doubts, totals)
+        with np.errstate(all="ignore"):
+            totals += np.log(factors, out=factors).sum(axis=1)
+            totals += np.einsum("cn,n->c", np.log1p(doubts, out=doubts), 1.0 - self.weights.graph.degrees)
         self.escaped |= ~np.isfinite(totals)
         return np.where(self.escaped, 0.0, totals) + self._corners
 
@@ -124,164 +98,118 @@ def _as_logs(odds: Floats) -> Floats:
 
 
 @borrowing
-def _levels(starts: Integers, nodes: Integers, pairs: int, levels: Integers, latest: Integers, taken: Integers) -> None:
-    """Pairs that share a node keep their order. Checks take the first colour that is free at all their nodes.
-
-    Each tile of pairs comes after the one before, so that a lattice's layers do not stride over all of memory.
-    """
-    tile, floor, deepest = max(4096, int(TILE * sqrt(pairs))), 0, 0
-    for factor in range(len(levels)):
-        floor = deepest if factor % tile == 0 and factor < pairs else floor
-        level, used, colour = floor, 0, 0
-        for edge in range(starts[factor], starts[factor + 1]):
-            level, used = max(level, latest[nodes[edge]]), used | taken[nodes[edge]]
-        while colour < COLOURS and used >> colour & 1:
-            colour += 1
-        coloured = factor >= pairs and colour < COLOURS
-        for edge in range(starts[factor], starts[factor + 1]):
-            taken[nodes[edge]] |= coloured << colour
-            latest[nodes[edge]] = latest[nodes[edge]] if coloured else level + 1
-        deepest = max(deepest, level + 1)
-        levels[factor] = level if factor < pairs else pairs + (colour if coloured else COLOURS + level)
-
-
-@borrowing
-def _arrange(starts: Integers, factors: Integers, bounds: Integers, layers: Array, edges: Integers) -> int:
-    """Cut each stretch of `factors` between `bounds` into layers."""
-    count = edge = 0
-    for stretch in range(len(bounds) - 1):
-        degree = starts[factors[bounds[stretch]] + 1] - starts[factors[bounds[stretch]]]
-        widest = LAYER_EDGES // degree
-        widest -= widest % 16 if widest > 16 else 0
-        for first in range(bounds[stretch], bounds[stretch + 1], widest):
-            width = min(widest, bounds[stretch + 1] - first)
-            layers[0, count], layers[1, count], layers[2, count], layers[3, count] = degree, width, edge, first
-            count += 1
-            for port in range(degree):
-                for k in range(first, first + width):
-                    edges[edge] = starts[factors[k]] + port
-                    edge += 1
-    return count
-
-
-@nested
-def _plus(a: float, b: float, maximise: bool) -> float:
-    return b if maximise and b > a else a if maximise else a + b
-
-
-@nested
-def _cavity(belief: float, message: float) -> tuple[float, float]:
-    """The weights of states 0 and 1, of which the larger is 1."""
-    likely = belief > message
-    ratio = (message if likely else belief) / (belief if likely else message)
-    return ratio if likely else 1.0, 1.0 if likely else ratio
-
-
-@borrowing
 def _sweep(
     layers: Layers,
-    active: Integers,
-    damping: Floats,
-    backward: bool,
-    maximise: bool,
     tables: Floats,
     odd: Floats,
     all_beliefs: Floats,
     all_messages: Floats,
     scratch: Floats,
+    maximise: bool,
+    active: Integers,
+    progress: Progress,
+    last: int,
+    observed: Mask,
+    probs: Floats,
+    escaped: Mask,
 ) -> None:
-    """Each layer's gathered beliefs give `gains`, the new messages over the old, which then multiply both."""
-    pairs, nodes, gathered, gains = np.uintp(layers.pair_count), layers.nodes, scratch[0], scratch[1]
-    zero, one, evens, odds = scratch[2], scratch[3], scratch[4], scratch[5]
+    """Pairs are swept in alternate directions, to carry news both ways along a chain."""
     for copy in active:
-        beliefs, messages = all_beliefs[copy], all_messages[copy]
+        state = layers.nodes, all_beliefs[copy], all_messages[copy], scratch, 1 - progress.damping[copy]
         table, target = tables[copy % len(tables)], odd[copy % len(odd)]
-        for step in range(len(layers.widths)):
-            layer = len(layers.widths) - 1 - step if backward else step
-            degree, width = layers.degrees[layer], layers.widths[layer]
-            first, factor, size = layers.first_edges[layer], layers.first_factors[layer], degree * width
-            for k in range(size):
-                gathered[k] = beliefs[nodes[first + k]]
-            if factor < pairs:
-                _pair_gains(table, factor, width, gathered, messages, first, gains, maximise)
-            else:
-                for k in range(size):
-                    zero[k], one[k] = _cavity(gathered[k], messages[first + k])
-                _prefixes(target, factor - pairs, degree, width, zero, one, evens, odds, maximise)
-                _check_gains(degree, width, zero, one, evens, odds, messages, first, gains, maximise)
-            if damping[copy] > 0:
-                _damp(gains, size, 1 - damping[copy])
-            for k in range(size):
-                messages[first + k] *= gains[k]
-                gathered[k] *= gains[k]
-            for k in range(size):
-                beliefs[nodes[first + k]] = gathered[k]
+        while progress.iterations[copy] < last:
+            backward = progress.iterations[copy] % 2 == 1 and layers.pair_count > 0
+            for turn in range(len(layers.widths)):
+                layer = len(layers.widths) - 1 - turn if backward else turn
+                done = _update(layers, layer, 0, table, target, state, maximise, PACK)
+                _update(layers, layer, done, table, target, state, maximise, SINGLE)
+            _publish(copy, copy + 1, all_beliefs, observed, probs, escaped)
+            if is_settled(progress, copy, probs[copy]) or escaped[copy]:
+                break
 
 
-@nested
-def _pair_gains(
-    table: Floats, pair: int, width: int, beliefs: Floats, messages: Floats, first: int, gains: Floats, maximise: bool
-) -> None:
-    """`table` holds each pair's entries 01, 10 and 11, relative to 00. A cavity is (old message, belief)."""
-    for left in range(width):
-        right = left + width
-        t01, t10, t11 = table[0, pair + left], table[1, pair + left], table[2, pair + left]
-        left0, left1 = messages[first + left], min(beliefs[left], CERTAIN)
-        right0, right1 = messages[first + right], min(beliefs[right], CERTAIN)
-        gains[left] = _plus(t10 * right0, t11 * right1, maximise) / (_plus(right0, t01 * right1, maximise) * left0)
-        gains[right] = _plus(t01 * left0, t11 * left1, maximise) / (_plus(left0, t10 * left1, maximise) * right0)
+@fused
+def _update(
+    layers: Layers, layer: int, done: int, table: Floats, target: Floats, state: Any, maximise: bool, lanes: Any
+) -> int:
+    """As many packs as fit into the layer after those factors that are `done`. Gives how many are done then."""
+    nodes, beliefs, messages, scratch, _ = state
+    degree, width, pairs, n = layers.degrees[layer], layers.widths[layer], layers.pair_count, len(lanes)
+    while done + n <= width:
+        edge, factor = layers.first_edges[layer] + done, layers.first_factors[layer] + done
+        done += n
+        if factor < pairs:  # a cavity is (old message, belief)
+            t01, t10, t11 = _entries(table, factor, lanes)
+            left, right = gather(beliefs, nodes, edge, lanes), gather(beliefs, nodes, edge + width, lanes)
+            left0, left1 = load(messages, edge, lanes), where(left > CERTAIN, CERTAIN, left)
+            right0, right1 = load(messages, edge + width, lanes), where(right > CERTAIN, CERTAIN, right)
+            gain = _plus(t10 * right0, t11 * right1, maximise) / (_plus(right0, t01 * right1, maximise) * left0)
+            _send(state, edge, left, left0, gain, lanes)
+            gain = _plus(t01 * left0, t11 * left1, maximise) / (_plus(left0, t10 * left1, maximise) * right0)
+            _send(state, edge + width, right, right0, gain, lanes)
+            continue
+        odd = load(target, factor - pairs, lanes)
+        even = 1.0 - odd
+        for port in range(degree):  # each port keeps the xor of the check's target and all bits before it
+            belief = gather(beliefs, nodes, edge + port * width, lanes)
+            message = load(messages, edge + port * width, lanes)
+            zero, one = _cavity(belief, message, belief > message)
+            kept = (5 * port + 1) * n
+            store(scratch, kept, belief)
+            store(scratch, kept + n, zero)
+            store(scratch, kept + 2 * n, one)
+            store(scratch, kept + 3 * n, even)
+            store(scratch, kept + 4 * n, odd)
+            even, odd = _join(even, odd, zero, one, maximise)
+        odd = repeat(0.0, lanes)
+        even = 1.0 - odd
+        for port in range(degree - 1, -1, -1):  # and joins it with the xor of the bits after it
+            kept, message = (5 * port + 1) * n, load(messages, edge + port * width, lanes)
+            before = load(scratch, kept + 3 * n, lanes), load(scratch, kept + 4 * n, lanes)
+            against, towards = _join(before[0], before[1], even, odd, maximise)
+            even, odd = _join(even, odd, load(scratch, kept + n, lanes), load(scratch, kept + 2 * n, lanes), maximise)
+            _send(state, edge + port * width, load(scratch, kept, lanes), message, towards / (against * message), lanes)
+    return done
 
 
-@nested
-def _join(even: float, odd: float, zero: float, one: float, maximise: bool) -> tuple[float, float]:
+@fused
+def _entries(table: Floats, pair: int, lanes: Any) -> tuple[Vector, Vector, Vector]:
+    """Entries 01, 10 and 11, relative to 00."""
+    return (
+        load(table, pair, lanes),
+        load(table, table.shape[1] + pair, lanes),
+        load(table, 2 * table.shape[1] + pair, lanes),
+    )
+
+
+@fused
+def _plus(a: Vector, b: Vector, maximise: bool) -> Vector:
+    return where(b > a, b, a) if maximise else a + b
+
+
+@fused
+def _cavity(belief: Vector, message: Vector, likely: Vector) -> tuple[Vector, Vector]:
+    """The weights of states 0 and 1, relative to state 1 where that is `likely` and else to state 0."""
+    ratio = where(likely, message, belief) / where(likely, belief, message)
+    return where(likely, ratio, 1.0), where(likely, 1.0, ratio)
+
+
+@fused
+def _join(even: Vector, odd: Vector, zero: Vector, one: Vector, maximise: bool) -> tuple[Vector, Vector]:
     """The weights of an even and an odd xor of two parts. Nothing cancels, however saturated."""
     return _plus(even * zero, odd * one, maximise), _plus(odd * zero, even * one, maximise)
 
 
-@nested
-def _prefixes(
-    target: Floats,
-    check: int,
-    ports: int,
-    width: int,
-    zero: Floats,
-    one: Floats,
-    evens: Floats,
-    odds: Floats,
-    maximise: bool,
-) -> None:
-    """For each of `ports`, the xor of the check's target and all bits before it."""
-    for k in range(width):
-        evens[k], odds[k] = 1 - target[check + k], target[check + k]
-    for port in range(ports - np.uintp(1)):
-        for k in range(port * width, port * width + width):
-            evens[k + width], odds[k + width] = _join(evens[k], odds[k], zero[k], one[k], maximise)
-
-
-@nested
-def _check_gains(
-    degree: int,
-    width: int,
-    zero: Floats,
-    one: Floats,
-    evens: Floats,
-    odds: Floats,
-    messages: Floats,
-    first: int,
-    gains: Floats,
-    maximise: bool,
-) -> None:
-    """A message joins its prefix with the xor of the bits after it, which gathers in the last port's cavity."""
-    last = degree * width - width
-    for k in range(last, last + width):
-        gains[k] = odds[k] / (evens[k] * messages[first + k])
-    for port in range(np.uintp(1), degree):
-        start = (last - port * width) % last  # LLVM keeps the inner loop scalar if it sees this step down
-        for k in range(width):
-            edge, even, odd = start + k, zero[last + k], one[last + k]
-            against, towards = _join(evens[edge], odds[edge], even, odd, maximise)
-            gains[edge] = towards / (against * messages[first + edge])
-            zero[last + k], one[last + k] = _join(even, odd, zero[edge], one[edge], maximise)
+@fused
+def _send(state: Any, edge: int, belief: Vector, message: Vector, gain: Vector, lanes: Any) -> None:
+    """The `gain` is the new message over the old, and multiplies the belief too."""
+    nodes, beliefs, messages, scratch, step = state
+    if step < 1:
+        store(scratch, 0, gain)
+        _damp(scratch[0], len(lanes), step)
+        gain = load(scratch, 0, lanes)
+    store(messages, edge, message * gain)
+    scatter(beliefs, nodes, edge, belief * gain)
 
 
 @nested
@@ -297,8 +225,8 @@ def _damp(gains: Floats, size: int, step: float) -> None:
 
 
 @borrowing
-def _publish(active: Integers, beliefs: Floats, observed: Mask, probs: Floats, escaped: Mask) -> None:
-    for copy in active:
+def _publish(start: int, stop: int, beliefs: Floats, observed: Mask, probs: Floats, escaped: Mask) -> None:
+    for copy in range(start, stop):
         wild = 0
         for node in range(beliefs.shape[1]):
             odds = beliefs[copy, node]
@@ -309,57 +237,47 @@ def _publish(active: Integers, beliefs: Floats, observed: Mask, probs: Floats, e
 
 
 @borrowing
-def _bethe(
+def _bethe_terms(
     layers: Layers,
-    degrees: Integers,
     tables: Floats,
     odd: Floats,
-    all_beliefs: Floats,
-    all_messages: Floats,
+    beliefs: Floats,
+    messages: Floats,
     evidence: Floats,
+    factors: Floats,
+    doubts: Floats,
     totals: Floats,
-    zero: Floats,
-    one: Floats,
-    evens: Floats,
-    odds: Floats,
 ) -> None:
-    """Σ log Z(factor) + Σ (1 − degree) log Z(node) + the evidence, all relative to each node's likelier state."""
-    pairs = np.uintp(layers.pair_count)
+    """Each factor's Z; each node's odds against its likelier state; and the sum of those states' evidence."""
     for copy in range(len(totals)):
-        beliefs, messages = all_beliefs[copy], all_messages[copy]
-        table, target = tables[copy % len(tables)], odd[copy % len(odd)]
-        total, product = 0.0, 1.0
+        numbers = tables[copy % len(tables)], odd[copy % len(odd)], beliefs[copy], messages[copy], factors[copy]
         for layer in range(len(layers.widths)):
-            degree, width = layers.degrees[layer], layers.widths[layer]
-            first, factor = layers.first_edges[layer], layers.first_factors[layer]
-            for k in range(degree * width):
-                one[k] = beliefs[layers.nodes[first + k]]
-            for k in range(degree * width):
-                belief, message = one[k], messages[first + k]
-                ratio = (message if belief > 1 else belief) / (belief if belief > 1 else message)
-                zero[k], one[k] = ratio if belief > 1 else 1.0, 1.0 if belief > 1 else ratio
-            if factor < pairs:
-                for k in range(width):
-                    f, j = factor + k, width + k
-                    evens[width + j] = zero[k] * (zero[j] + table[0, f] * one[j]) + one[k] * (
-                        table[1, f] * zero[j] + table[2, f] * one[j]
-                    )
+            _weigh(layers, layer, _weigh(layers, layer, 0, numbers, PACK), numbers, SINGLE)
+        total = 0.0
+        for node in range(beliefs.shape[1]):
+            belief, zero, one = beliefs[copy, node], evidence[copy, 2 * node], evidence[copy, 2 * node + 1]
+            doubts[copy, node] = 1 / belief if belief > 1 else belief
+            total += one if belief > 1 else zero
+        totals[copy] = total
+
+
+@fused
+def _weigh(layers: Layers, layer: int, done: int, numbers: Any, lanes: Any) -> int:
+    """Write down each factor's Z, pack by pack as in `_update`."""
+    table, target, beliefs, messages, terms = numbers
+    width, pairs = layers.widths[layer], layers.pair_count
+    while done + len(lanes) <= width:
+        edge, factor = layers.first_edges[layer] + done, layers.first_factors[layer] + done
+        odd = repeat(0.0, lanes) if factor < pairs else load(target, factor - pairs, lanes)
+        even = 1.0 - odd
+        for port in range(layers.degrees[layer]):
+            belief = gather(beliefs, layers.nodes, edge + port * width, lanes)
+            zero, one = _cavity(belief, load(messages, edge + port * width, lanes), belief > 1.0)
+            if factor < pairs and port:  # the first port has left its cavity in (even, odd)
+                t01, t10, t11 = _entries(table, factor, lanes)
+                even = even * (zero + t01 * one) + odd * (t10 * zero + t11 * one)
             else:
-                _prefixes(target, factor - pairs, degree + np.uintp(1), width, zero, one, evens, odds, False)
-            for k in range(width):
-                total, product = _accumulate(total, product, evens[degree * width + k])
-        for node, belief in enumerate(beliefs):
-            total += evidence[copy, 2 * node + (belief > 1)]
-            doubt = 1 / belief if belief > 1 else belief
-            total += (1 - degrees[node]) * (
-                log(1 + doubt) if doubt > 1e-4 else doubt * (1 - doubt * (1 / 2 - doubt / 3))
-            )
-        totals[copy] = total + log(product)
-
-
-@nested
-def _accumulate(total: float, product: float, term: float) -> tuple[float, float]:
-    """Add log(term) to total + log(product), rarely taking a log."""
-    if 1e-200 < product * term < 1e200:
-        return total, product * term
-    return total + log(product) + log(term), 1.0
+                even, odd = _join(even, odd, zero, one, False)
+        store(terms, factor, even)
+        done += len(lanes)
+    return done

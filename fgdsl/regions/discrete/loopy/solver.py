@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.random import Generator
 
-from fgdsl.arrays import MEMORY_LIMIT, Floats, Integers
+from fgdsl.arrays import MEMORY_LIMIT, Floats, Integers, keep_freed_memory
 from fgdsl.errors import InferenceError
 from fgdsl.kernels import CORES, split
 from fgdsl.regions.discrete.form import (
@@ -29,10 +29,13 @@ from fgdsl.regions.discrete.form import (
 )
 from fgdsl.regions.discrete.loopy.decoding import decode
 from fgdsl.regions.discrete.loopy.graph import Graph
-from fgdsl.regions.discrete.loopy.iteration import Messages, iterate
+from fgdsl.regions.discrete.loopy.iteration import iterate
+from fgdsl.regions.discrete.loopy.layers import layers_of
 from fgdsl.regions.discrete.loopy.logs import Logs
-from fgdsl.regions.discrete.loopy.odds import Odds, layers_of
+from fgdsl.regions.discrete.loopy.odds import Odds
 from fgdsl.regions.discrete.loopy.weights import Weights
+
+Messages = Logs | Odds
 
 CHUNK_NUMBERS = 400_000
 THREAD_NUMBERS = 50_000  # less work is not worth a second thread
@@ -64,6 +67,7 @@ class Solver:
         self.latest: dict[int, list[Run]] = {}  # by chunk, for a warm start
 
     def solve(self, options: Options, sites: Sequence[Block]) -> Solution:
+        keep_freed_memory()
         solution = Solution(self, options, [_for_kernels(block) for block in (*self.form.tables, *sites)])
         if not self.graph.is_code:  # a decoded frame would never let go of its word
             self.latest = solution.runs
@@ -115,7 +119,8 @@ class Solution:
 
     def _run(self, messages: Messages) -> Run:
         copies = messages.weights.copies
-        self._converged[copies], self._iterations[copies] = iterate(messages, self._options)
+        progress = iterate(messages, self._options)
+        self._converged[copies], self._iterations[copies] = progress.converged, progress.iterations
         if self._form.task == "max":
             self._decode(messages)
         else:
