@@ -16,7 +16,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::fgdsl.ConvergenceWarning")
 planner = import_module("fgdsl.regions.gaussian.plan")
 RNG = np.random.default_rng(0)
 WALK = np.cumsum(RNG.normal(size=40)) + RNG.normal(size=40)
-DATA = {"y": WALK, "z": WALK > WALK.mean(), "total": WALK.sum(), "q": 2.0, "r": 2.0}
+DATA = {"y": WALK, "z": WALK.mean() < WALK, "total": WALK.sum(), "q": 2.0, "r": 2.0}
 CHAIN = "x[0] ~ Normal(0, var=10); x[t] ~ Normal(x[t-1], var=q);"
 FITS = {
     "learned": (CHAIN + "y[t] ~ Normal(x[t], var=r)", ["q", "r"]),
