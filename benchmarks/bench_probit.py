@@ -54,9 +54,9 @@ def _probit(rows, weights, goal):
 
 
 def probit():
-    yield _probit(100, 2, 0.5)
-    yield _probit(100_000, 20, 3)
-    yield _probit(1_000_000, 20, 3)
+    yield _probit(100, 2, 1)
+    yield _probit(100_000, 20, 8)
+    yield _probit(1_000_000, 20, 8)
 
 
 def wide():

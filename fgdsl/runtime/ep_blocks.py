@@ -15,6 +15,7 @@ import numpy as np
 
 from fgdsl.arrays import keep_freed_memory, smallest
 from fgdsl.regions.gaussian.belief import Belief, Improper, Sites
+from fgdsl.regions.gaussian.dense import divided
 from fgdsl.regions.gaussian.dense_rows import BLOCK_ROWS
 from fgdsl.regions.gaussian.dense_running import Running, Visit
 from fgdsl.regions.gaussian.plan import Plan
@@ -96,7 +97,7 @@ def _strides(size: int, fewest: int) -> list[int]:
 
 
 def _sweep_once(running: Running, ledger: Ledger) -> Iterator[Block]:
-    parts, last = -(-ledger.size // VISIT_ROWS), None
+    parts, unclosed = -(-ledger.size // VISIT_ROWS), []
     order = sorted(range(parts), key=lambda part: f"{part:b}"[::-1])  # so that sorted data arrives mixed
     stretches = [ledger.stretch(part, parts) for part in order]
     if not ledger.iterations:
@@ -106,18 +107,19 @@ def _sweep_once(running: Running, ledger: Ledger) -> Iterator[Block]:
         block = ledger.block(stretch)
         old = {port: Site(*ledger.sites[:, where]) for port, where in stretch.items()}
         for port, site in old.items():
-            if (cavity := usable(visit.cavity(port, site), site)) is None:
+            shown = block.cavity(port)
+            divided(visit.marginal(port), site, out=shown)
+            if (cavity := usable(shown, site)) is None:
                 raise Improper
-            block.cavity(port).mean[:], block.cavity(port).var[:] = cavity
+            if cavity is not shown:
+                shown.mean[:], shown.var[:] = cavity
         yield block
         new = dict(ledger.proposals(block, ledger.negative_share))
         aside = running.overlaps and stretch is not stretches[-1]
         visit.weigh(_differences(new, old), aside)
-        if last:
-            last()
-        last = partial(_take_in, running, ledger, visit, block, old, new)
-        if not aside:
-            last = last()
+        unclosed.append(partial(_take_in, running, ledger, visit, block, old, new))
+        while len(unclosed) > aside:
+            unclosed.pop(0)()
     ledger.iterations += 1
 
 

@@ -200,6 +200,8 @@ class Sweeper:
             brisk = len(steps) > 1 and steps[-1] < BRISK * min(steps[-2], 1.0)
             if mixed is not None and (brisk or state.effect(mixed).dot(residual) > 0) and (bold := self._state(mixed)):
                 return bold, False
+            if mixed is not None:
+                self._mixer.forget()
             share = self._mixer.share
         for retreats in range(RETREATS):
             if new := self._state(target if share == 1 else state.sites + share * (target - state.sites)):

@@ -16,7 +16,7 @@ ROUNDING = 1e-13  # a step this small says nothing about the rate
 SLOWEST_RATE = 0.99
 
 LEAST_SHARE, NEARLY_WHOLE = 1 / 64, 0.9
-DEPTH = 5  # past steps that an extrapolation combines
+DEPTH = 8  # past steps that an extrapolation combines
 SHALLOW_DEPTH, LONG_PLATE = 3, 1 << 18  # to spare memory
 RIDGE = 1e-10
 _RIDGES = [1 + RIDGE * np.eye(count) for count in range(DEPTH + 1)]
@@ -46,6 +46,10 @@ class Mixer:
 
     def shorten(self) -> None:
         self.share, self._count = max(self.share / 2, LEAST_SHARE), 0
+
+    def forget(self) -> None:
+        """After an extrapolation was declined. The steps behind it would go on to mislead, and the rest would creep."""
+        self._count = 0
 
     def extrapolated(self, sites: Floats, target: Floats, residual: Floats, linear: bool) -> Floats | None:
         """The mix of the recent targets whose residuals cancel best. `linear` says that the last step was short."""

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -167,13 +168,14 @@ def _pieces(sited: Sited) -> Iterable[tuple[Block, Site]]:
     )
 
 
-def divided(marginal: Moments, site: Site) -> tuple[Moments, Integers | None]:
+def divided(marginal: Moments, site: Site, out: Any = (None, None)) -> tuple[Moments, Integers | None]:
     """The cavities, and the rows whose site dominates them, unless every cavity keeps a fair, positive share."""
     share, dominated = 1.0 - site.precision * marginal.var, None
     if len(share) and not smallest(share) >= DOMINATED:
         dominated = np.flatnonzero(np.abs(share) < DOMINATED)
         share[share == 0] = NO_SHARE
-    return Moments((marginal.mean - marginal.var * site.weighted_mean) / share, marginal.var / share), dominated
+    mean = np.divide(marginal.mean - marginal.var * site.weighted_mean, share, out[0])
+    return Moments(mean, np.divide(marginal.var, share, out[1])), dominated
 
 
 def _selection(linear: Linear, form: Form) -> Integers | None:

@@ -32,7 +32,8 @@ class Tiles:
     """The loadings of one block after another. Fresh memory for each would cost more than filling it does."""
 
     def __init__(self) -> None:
-        self._memory = self._tiles = np.empty((0, 0))
+        self._memory = self._tiles = self._turned = np.empty((0, 0))
+        self._mean, self._root = np.empty(0), np.empty((0, 0))  # padded with zeros to whole groups
         self._rank = 0
         self._running: list[Later[None]] = []
         self.filler: tuple[Any, Any] = None, None  # for callers to note what is held
@@ -40,19 +41,20 @@ class Tiles:
     def fill(self, rows: Floats, mean: Floats, root: Floats, aside: bool = False) -> Later[tuple[Floats, Floats]]:
         """Hold rows @ root. Gives rows @ mean, and the squared length of each row held."""
         self._wait()  # for a sweep that was given up
-        padded = np.zeros([-(-length // 4) * 4 for length in root.shape])
-        padded[: len(root), : root.shape[1]] = root
-        weights = np.zeros(len(padded))
-        weights[: len(mean)] = mean
-        count, length = -(-len(rows) // TILE), padded.shape[1] * TILE
-        if count > len(self._memory) or length != self._memory.shape[1]:
-            self._memory = _aligned(count + 1, length)
+        size, self._rank = root.shape
+        count, shape = -(-len(rows) // TILE), (-(-size // 4) * 4, -(-self._rank // 4) * 4)
+        if count >= len(self._memory) or shape != self._root.shape:
+            self._memory, self._turned = _aligned(count + 2, shape[1] * TILE), _aligned(2, shape[0] * TILE)
+            self._mean, self._root = np.zeros(shape[0]), np.zeros(shape)
+        self._mean[:] = self._root[:] = 0
+        self._mean[:size], self._root[:size, : self._rank] = mean, root
         tiles = self._tiles = self._memory[:count]
-        self._rank, (centres, squares) = root.shape[1], _aligned(2, count * TILE)
+        results = _aligned(2, count * TILE)
+        centres, squares = results[0], results[1]
 
         def arguments(start: int, stop: int) -> tuple[Floats, ...]:
-            at, turned = start * TILE, _aligned(1, len(padded) * TILE)[0]
-            return rows[at : stop * TILE], weights, padded, turned, tiles[start:stop], squares[at:], centres[at:]
+            at, given = start * TILE, (self._mean, self._root, self._turned[min(start, 1)])
+            return rows[at : stop * TILE], *given, tiles[start:stop], squares[at:], centres[at:]
 
         def result() -> tuple[Floats, Floats]:
             self._wait()
@@ -64,7 +66,7 @@ class Tiles:
     def sums(self, slopes: Floats, weights: Floats, aside: bool = False) -> Later[tuple[Floats, Floats]]:
         """Gives Σᵣ slopes[r]·row r, and Σᵣ weights[r]·(row r)(row r)ᵀ."""
         tiles, rank, parts = self._tiles, self._rank, _parts(self._tiles)
-        lines, columns = tiles.shape[1] // TILE, [np.require(each, float, "CW") for each in (slopes, weights)]
+        lines, columns = tiles.shape[1] // TILE, [_plain(slopes), _plain(weights)]
         totals = np.zeros((len(parts), lines + 1, lines))
         calls = [
             (tiles[start:stop], *(each[start * TILE :] for each in columns), own[-1], own[:-1])
@@ -96,6 +98,11 @@ def _parts(tiles: Floats) -> list[tuple[int, int]]:
         return [(0, len(tiles))]
     middle = len(tiles) - int(SECOND_HALF * len(tiles))
     return [(0, middle), (middle, len(tiles))]
+
+
+def _plain(column: Floats) -> Floats:
+    """In the one layout that the kernels are compiled for."""
+    return column if column.flags.carray else column.copy()
 
 
 def _aligned(count: int, length: int) -> Floats:

@@ -158,7 +158,8 @@ class TiledBlock(Block):
         return self.start_sums(root, slopes, weights, aside=False)()
 
     def start_moments(self, mean: Floats, root: Floats, aside: bool) -> Later[Moments]:
-        filled = self.tiles.fill(self.shared.T, mean[self.columns], root[self.columns], aside)
+        columns = slice(None) if self.complete else self.columns
+        filled = self.tiles.fill(self.shared.T, mean[columns], root[columns], aside)
         self.tiles.filler = self.shared, root
 
         def moments() -> Moments:

@@ -12,7 +12,7 @@ from functools import reduce
 import numpy as np
 
 from fgdsl.regions.gaussian.belief import Sites
-from fgdsl.regions.gaussian.dense import DenseBelief, DenseSolver, divided
+from fgdsl.regions.gaussian.dense import DenseBelief, DenseSolver
 from fgdsl.regions.gaussian.dense_joint import Equations, Joint, Product, expanded, multiply
 from fgdsl.regions.gaussian.dense_rows import Block, Design
 from fgdsl.regions.gaussian.factors import Port
@@ -29,9 +29,9 @@ class Visit:
         self.pieces: list[tuple[Block, Site]] = []
         self.since: list[Product] = []  # what the belief has taken in meanwhile
 
-    def cavity(self, port: Port, site: Site) -> Moments:
+    def marginal(self, port: Port) -> Moments:
         first, *rest = self.joint.all_moments(self.blocks[port])
-        return divided(Moments(*np.concatenate([first, *rest], axis=1)) if rest else first, site)[0]
+        return Moments(*np.concatenate([first, *rest], axis=1)) if rest else first
 
     def weigh(self, differences: Sites, aside: bool = False) -> None:
         """Say by which sites these rows are to be multiplied."""
@@ -53,8 +53,8 @@ class EarlyVisit(Visit):
         super().__init__(joint, blocks)
         self._marginals = {port: own[0].start_moments(joint.mean, joint.root, aside) for port, own in blocks.items()}
 
-    def cavity(self, port: Port, site: Site) -> Moments:
-        return divided(self._marginals.pop(port)(), site)[0]
+    def marginal(self, port: Port) -> Moments:
+        return self._marginals.pop(port)()
 
     def weigh(self, differences: Sites, aside: bool = False) -> None:
         super().weigh(differences)

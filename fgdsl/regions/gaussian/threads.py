@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cache
+from functools import cache, partial
 from queue import SimpleQueue
-from threading import Thread, current_thread
+from threading import Thread
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -50,15 +50,15 @@ def in_pairs(job: Callable[[T], U], items: Iterable[T], is_heavy: Callable[[T], 
 
 
 def in_background(job: Callable[..., T], *arguments: Any) -> Later[T]:
-    """Start a job on the second thread. An executor would hold the interpreter until the first thread fell asleep."""
-    outcome: SimpleQueue[Any] = SimpleQueue()
-    thread, jobs = _second_thread(os.getpid())
-    if thread is current_thread():
-        _work(job, arguments, outcome)
-    else:
-        jobs.put((job, arguments, outcome))
+    """Offer a job to the second thread. If that has not begun it when the result is wanted, the caller does it.
+
+    An executor would hold the interpreter for so long that the first thread fell asleep.
+    """
+    offer, outcome = [partial(job, *arguments)], SimpleQueue[Any]()
+    _offers(os.getpid()).put((offer, outcome))
 
     def result() -> T:
+        _take(offer, outcome)
         value, error = outcome.get()
         if error:
             raise error
@@ -67,25 +67,28 @@ def in_background(job: Callable[..., T], *arguments: Any) -> Later[T]:
     return result
 
 
-def _work(job: Callable[..., Any], arguments: tuple[Any, ...], outcome: SimpleQueue[Any]) -> None:
+def _take(offer: list[Any], outcome: SimpleQueue[Any]) -> None:
     try:
-        outcome.put((job(*arguments), None))
+        job = offer.pop()
+    except IndexError:  # the other thread was first
+        return
+    try:
+        outcome.put((job(), None))
     except Exception as error:
         outcome.put((None, error))
 
 
 @cache
-def _second_thread(process: int) -> tuple[Thread, SimpleQueue[Any]]:
-    """One per process, since threads do not survive a fork. The kernels' pool would import Numba."""
-    jobs: SimpleQueue[Any] = SimpleQueue()
+def _offers(process: int) -> SimpleQueue[Any]:
+    """One queue and thread per process, since threads do not survive a fork. The kernels' pool would import Numba."""
+    offers = SimpleQueue[Any]()
 
     def serve() -> None:
         while True:
-            _work(*jobs.get())
+            _take(*offers.get())
 
-    thread = Thread(target=serve, daemon=True)
-    thread.start()
-    return thread, jobs
+    Thread(target=serve, daemon=True).start()
+    return offers
 
 
 @cache
