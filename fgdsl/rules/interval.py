@@ -21,7 +21,7 @@ def forward(cavity: Moments, cuts: Floats) -> Floats:
     log_probabilities = np.empty((len(cuts) + 1, len(cavity.mean)))
     with np.errstate(all="ignore"):
         for rows in _chunks(*log_probabilities.shape):
-            edges = _edges(_columns(cuts, rows))
+            edges = edges_of(_columns(cuts, rows))
             log_probabilities[:, rows] = _truncate(cavity.mean[rows], cavity.var[rows], edges[:-1], edges[1:])[0]
     return log_probabilities
 
@@ -34,7 +34,7 @@ def tilt(cavity: Moments, cuts: Floats, log_weights: Floats) -> Tilted:
     tilted = np.empty((4, len(mean)))
     with np.errstate(all="ignore"):
         for rows in _chunks(len(log_weights), len(mean)):
-            edges, weights = _edges(_columns(cuts, rows)), _columns(log_weights, rows)
+            edges, weights = edges_of(_columns(cuts, rows)), _columns(log_weights, rows)
             rule = _one_interval if np.count_nonzero(weights > -np.inf, axis=0).max() <= 1 else _mixture
             tilted[:, rows] = rule(mean[rows], var[rows], edges, weights)
     return Tilted(*tilted)
@@ -49,7 +49,8 @@ def _columns(table: Floats, rows: slice) -> Floats:
     return table if table.shape[1] == 1 else table[:, rows]
 
 
-def _edges(cuts: Floats) -> Floats:
+def edges_of(cuts: Floats) -> Floats:
+    """The cuts between −∞ and ∞."""
     edges = np.empty((len(cuts) + 2, cuts.shape[1]))
     edges[0], edges[1:-1], edges[-1] = -np.inf, cuts, np.inf
     return edges

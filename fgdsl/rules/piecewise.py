@@ -34,8 +34,7 @@ class Pieces(NamedTuple):
 
             below = np.cumsum(special.softmax(interval.forward(cavity, self.cuts) + self.log_weights, axis=0), axis=0)
             piece = np.minimum(np.sum(below <= share, axis=0), len(self.cuts))[None]
-            ends = np.full((1, self.cuts.shape[1]), np.inf)
-            edges, deviation = np.concatenate([-ends, self.cuts, ends]), np.sqrt(np.maximum(cavity.var, 1e-300))
+            edges, deviation = interval.edges_of(self.cuts), np.sqrt(np.maximum(cavity.var, 1e-300))
             low, high = (np.take_along_axis((edges - cavity.mean) / deviation, piece + n, 0)[0] for n in (0, 1))
             first, last = (np.take_along_axis(np.vstack([0 * below[:1], below]), piece + n, 0)[0] for n in (0, 1))
             return cavity.mean + deviation * truncnorm.ppf(np.clip((share - first) / (last - first), 0, 1), low, high)
@@ -84,8 +83,8 @@ def invert(
     slope = (at_far - at_near) / (far - near)
     level = (slope == 0) & np.isclose(at_near, value, rtol=1e-12, atol=0)
     argument = near + (value - at_near) / slope
-    ends = np.full((1, cuts.shape[1]), np.inf)
-    crosses = (np.concatenate([-ends, cuts]) < argument) & (argument <= np.concatenate([cuts, ends])) & (slope != 0)
+    edges = interval.edges_of(cuts)
+    crosses = (edges[:-1] < argument) & (argument <= edges[1:]) & (slope != 0)
     censored, count = level.any(axis=0), crosses.sum(axis=0)
     exact = ~censored & ~np.isnan(value)
     if (wrong := exact & (count != 1)).any():

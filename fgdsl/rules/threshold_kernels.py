@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from numpy.polynomial import chebyshev
 from scipy.special import erfcx
@@ -13,7 +14,7 @@ from fgdsl.kernels import kernel
 MIDDLE, DEGREE = 5.0, 21  # deviations; with them the polynomial is good to the last digits
 
 
-def _scaled_mills_ratio(t: Floats) -> Floats:
+def _scaled_mills_ratio(t: Any) -> Any:
     """(x + MIDDLE)·Φ(−x)/φ(x), which is smooth in t = (x − MIDDLE)/(x + MIDDLE) all the way to infinity."""
     x = MIDDLE * (1 + t) / (1 - t)
     return (x + MIDDLE) * math.sqrt(math.pi / 2) * erfcx(x / math.sqrt(2))

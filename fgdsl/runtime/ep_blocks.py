@@ -80,7 +80,7 @@ def _warm_up(plan: Plan, ledger: Ledger) -> Generator[Block, None, Any]:
     return belief
 
 
-def _settle(plan: Plan, sample: Ledger) -> Generator[Block, None, Belief]:
+def _settle(plan: Plan, sample: Ledger) -> Generator[Block, None, Any]:
     sampled = copy.copy(plan)
     sampled.solver = plan.solver.sampled(plan.ports, sample.stride)
     return Sweeper(sampled, sample, blocks=True).sweep()

@@ -1,6 +1,7 @@
 """The EP loop: its settings, its step control, and its two kinds of sweep."""
 
 import runpy
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 from examples_probit import EXAMPLES
 
 import fgdsl
-from fgdsl.regions.gaussian import dense_rows
+from fgdsl.regions.gaussian import dense_rows, dense_running
 
 ROOT = Path(__file__).parents[2]
 ACCURACY = runpy.run_path(str(ROOT / "benchmarks" / "accuracy_ep.py"))
@@ -81,8 +82,8 @@ def test_blocks_of_sorted_rows_reach_the_fixed_point_of_damped_sweeps(name):
     assert_same_weights(post, model.infer(data, query=["beta"], damping=0.2))
 
 
-@pytest.mark.parametrize("damping", [None, 0.3])
-def test_kernels_give_what_numpy_gives(damping, monkeypatch):
+@pytest.mark.parametrize(("damping", "ranks"), [(None, ()), (None, [3]), (0.3, ())])
+def test_kernels_give_what_numpy_gives(damping, ranks, monkeypatch):
     model = fgdsl.parse("""
         a ~ Normal(1, var=4); beta ~ Normal(0, S)
         z[i] ~ Probit(dot(x[i], beta) + a + known[i])
@@ -94,12 +95,25 @@ def test_kernels_give_what_numpy_gives(damping, monkeypatch):
     data |= {"x2": data["x"][:3000], "w": data["y"][:3000]}
     plain = model.infer(data, damping=damping, tol=1e-10)
     monkeypatch.setattr(dense_rows, "LONG_PLATE", 1000)
+    monkeypatch.setattr(dense_running, "OVERLAPPED_RANKS", ranks)
     tiled = model.infer(data, damping=damping, tol=1e-10)
     assert_same_weights(tiled, plain, 1e-8)
     np.testing.assert_allclose(tiled["z"].probs, plain["z"].probs, atol=1e-9)
 
 
-@pytest.mark.parametrize("seed", [5, 7, 9])
+@pytest.mark.parametrize(("scale", "flipped"), [(1, 0.0), (2, 0.2)])
+def test_overlapped_sweeps_repeat_exactly_and_reach_the_fixed_point_of_damped_ones(scale, flipped):
+    rng, rows = np.random.default_rng(0), 70_000
+    x = scale * rng.normal(size=(rows, 9))
+    y = (x @ rng.normal(size=9) / 3 + rng.normal(size=rows) > 0) ^ (rng.random(rows) < flipped)
+    data = {"x": x, "y": y, "S": 1.0, "alpha": flipped}
+    with ThreadPoolExecutor(2) as pool:  # they compete for the second thread
+        post, again = pool.map(CORRUPTED.compile(data, query=["beta"]).run, [data, data])
+    np.testing.assert_array_equal(post["beta"].mean, again["beta"].mean)
+    assert_same_weights(post, CORRUPTED.infer(data, query=["beta"], damping=0.3))
+
+
+@pytest.mark.parametrize("seed", [5, 7, 9, 59])
 def test_many_sharply_separated_but_corrupted_labels_converge(seed):
     rng = np.random.default_rng(seed)
     x, weights = 1000 * rng.normal(size=(5000, 2)), rng.normal(size=2)

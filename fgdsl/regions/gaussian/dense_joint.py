@@ -19,10 +19,10 @@ from fgdsl.regions.gaussian.belief import Improper
 from fgdsl.regions.gaussian.dense_rows import Block, column_squares, gram
 from fgdsl.regions.gaussian.threads import in_pairs
 from fgdsl.rules.messages import Moments, Site
+from fgdsl.rules.normal import LOG_TWO_PI
 
 Pieces = Callable[[], Iterable[tuple[Block, Site]]]  # rows with their sites, which can be gone through again
 
-LOG_TWO_PI = math.log(2 * math.pi)
 TRUSTED_INFLATION = 1e5  # rounding errors may grow by this much in one factorisation
 TRUSTED_IF_SCATTERED = 1e8  # where the careful way is far slower
 SINGULAR_INFLATION = 1e26  # a flat direction so loosely held is held by rounding alone

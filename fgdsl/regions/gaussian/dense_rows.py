@@ -206,7 +206,7 @@ class Design:
             from fgdsl.regions.gaussian.dense_kernels import Tiles
 
             tiles = cycle([Tiles() for _ in range(OPEN_BLOCKS)])
-            self._kind = lambda *parts: TiledBlock(*parts, tiles=next(tiles))
+            self._kind = lambda *parts: partial(TiledBlock, tiles=next(tiles))(*parts)
         self._last: tuple[slice | None, Block | None] = None, None
         self.whole = self._block(slice(0, linear.size, stride), self.size) if 0 < self.size <= BLOCK_ROWS else None
 

@@ -18,7 +18,7 @@ from fgdsl.regions.gaussian.dense_rows import Block, Design
 from fgdsl.regions.gaussian.factors import Port
 from fgdsl.rules.messages import Moments, Site
 
-OVERLAPPED_RANK = 35  # above it the products outlast the rules by far, and are split between the threads instead
+OVERLAPPED_RANKS = range(8, 65)  # below them the products take no time; above, the rules do not
 
 
 class Visit:
@@ -77,7 +77,7 @@ class Running:
         self.solver, self.joint = solver, start.joint
         designs = solver.designs.values()
         self.overlaps = (
-            self.joint.rank <= OVERLAPPED_RANK
+            self.joint.rank in OVERLAPPED_RANKS
             and any(design.tiled for design in designs)
             and not any(design.scattered for design in designs)
         )
