@@ -45,7 +45,7 @@ class Ending:
     window: int  # the steps of the next run that are old
     particles: int = 0
     drawn: tuple[str, ...] = ()  # the variables that the particles hold as points
-    has_moved: bool = False  # static points were refreshed
+    drift: float = 0.0  # the error variance that refreshed static points have gathered, as a share of their own
     generator: dict[str, Any] | None = None  # its state
     components: int = 0  # of a mixture that particles may not take over
     has_merged: bool = False

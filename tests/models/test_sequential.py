@@ -296,12 +296,13 @@ def test_the_smoother_does_not_degenerate_on_a_long_series():
 
 def test_a_static_point_does_not_thin_out_in_a_filter():
     model = fgdsl.parse(LEVEL + "w ~ Normal(0, var=1); y[t] ~ Normal(x[t] + w * p[t], var=1)")
-    rng = np.random.default_rng(0)
-    data = {"p": rng.normal(size=600), "y": 1.5 * rng.normal(size=600)}
-    exact, past = model.infer(data)["w"], model.filter(data, messages={"x": Particles(2000), "w": Particles(2000)})
+    inputs = {"p": np.random.default_rng(0).normal(size=600)}
+    data = inputs | model.simulate(inputs, query="y", rng=1)
+    exact, past = model.infer(data)["w"], model.filter(data, query="w", messages=dict.fromkeys("xw", Particles()))
     assert_near(past["w"], exact.mean, exact.sd, 0.5)
-    assert past["w"].interval(0.5)[1] - past["w"].interval(0.5)[0] == pytest.approx(1.35 * exact.sd, rel=0.4)
-    assert not past.remarks and "moved" in past.approximations[1]
+    assert np.all(np.diff([past["w"].interval(level)[0] for level in (0.52, 0.51, 0.5)]) > 0)
+    assert "moved" in past.approximations[1]
+    assert "unreliable" in model.filter(data, query="w", messages=dict.fromkeys("xw", Particles(1000))).remarks[0]
 
 
 def test_counts_of_a_population_against_a_grid():

@@ -55,7 +55,7 @@ class Particles(Plan):
         if timeline.past.generator and timeline.filters:
             rng.bit_generator.state = timeline.past.generator
         drawn = tuple(v.name for v in timeline.variables if not (v.hidden or timeline.roles[v.name]))
-        run.ending = Ending((), 0, count, drawn, timeline.past.has_moved)
+        run.ending = Ending((), 0, count, drawn, timeline.past.drift)
         sizes, fewest, starts, history = np.empty(timeline.steps), math.inf, [], list[Components]()
         founders = self._everyone  # a Gaussian that lasts long sums up a particle's whole line of descent
         has_lasting = bool(np.any(timeline.gaussians.last - timeline.gaussians.first > HORIZON))
@@ -75,7 +75,8 @@ class Particles(Plan):
         run.effective_sample_size = run.effective_sample_size[timeline.past.window :]
         least = sizes.min(initial=count)
         run.approximations.append(f"Monte Carlo with {self.method}; the least effective sample size is {least:.0f}.")
-        if run.ending.has_moved:
+        if run.ending.drift:
+            fewest = min(fewest, 1 / run.ending.drift)
             run.approximations.append("Static unknowns were moved a little whenever few distinct values were left.")
         if answers and smooths:
             fewest = min(fewest, self._smooth(self._backward(history, starts[:-1]), answers, rng))
@@ -108,8 +109,8 @@ class Particles(Plan):
             return belief, weights, size, belief
         run.log_evidence += top + math.log(total / self.count)
         parents = belief.take(_resampled(weights, rng.random()), as_parents=True)
-        if self.timeline.filters and history is None and refresh(parents, self.timeline, step, rng):
-            run.ending = replace(run.ending, has_moved=True)
+        if self.timeline.filters and history is None and (drift := refresh(parents, self.timeline, step, rng)):
+            run.ending = replace(run.ending, drift=run.ending.drift + drift)
         return belief, weights, size, parents
 
     def _backward(self, history: list[Components], starts: list[Any]) -> Iterator[Components]:

@@ -16,7 +16,7 @@ from fgdsl.regions.sequential.components import Components
 from fgdsl.regions.sequential.timeline import Timeline
 
 THIN = 0.1  # of the particles, in the effective number of distinct values
-STRIDE = 0.2  # deviations
+STRIDE = 0.3  # deviations
 _CHARTS = {
     "real": (np.positive, np.positive),
     "positive": (np.log, np.exp),
@@ -24,16 +24,17 @@ _CHARTS = {
 }
 
 
-def refresh(belief: Components, timeline: Timeline, step: int, rng: Generator) -> bool:
-    """Move particles of equal weight, if they need it. Tell whether they did."""
+def refresh(belief: Components, timeline: Timeline, step: int, rng: Generator) -> float:
+    """Move particles of equal weight, if they need it. Gives the error variance that this fixes in place, or 0."""
     charts = {
         slot: _CHARTS[variable.moves]
         for variable, elements in timeline.movable
         for slot in timeline.slot[elements[(timeline.first[elements] <= step) & (timeline.last[elements] > step)]]
     }
     even = np.full(len(belief), 1 / len(belief)) if charts else np.empty(0)
-    if all(belief.distinct(slot, even) > THIN * len(belief) for slot in charts):
-        return False
+    fewest = min((belief.distinct(slot, even) for slot in charts), default=math.inf)
+    if fewest > THIN * len(belief):
+        return 0.0
     free = np.nan_to_num(
         [unbound(belief.points[slot]) for slot, (unbound, _) in charts.items()], neginf=-745, posinf=37
     )
@@ -47,4 +48,4 @@ def refresh(belief: Components, timeline: Timeline, step: int, rng: Generator) -
     free += STRIDE * noise - (1 - math.sqrt(1 - STRIDE**2)) * errors
     for values, (slot, (_, bound)) in zip(free, charts.items(), strict=True):
         belief.points[slot] = bound(values)
-    return True
+    return 1 / fewest
