@@ -42,7 +42,8 @@ MODELS = {
     "no noise in the data": (VECTOR + "y[t] = x[t, 0] + x[t, 1]", {"A": A}, {"y": GAPS}),
     "exactly known": (VECTOR + "y[t] ~ Normal(x[t], var=[0, 1])", {"A": A}, {"y": X}),
     "changing matrices and a control": (
-        "x[0] ~ Normal(0, eye(2)); x[t] ~ Normal(A @ x[t-1] + c[t], q[t] * eye(2)); y[t] ~ Normal(C[t] @ x[t], q[t] * R)",
+        "x[0] ~ Normal(0, eye(2)); x[t] ~ Normal(A @ x[t-1] + c[t], q[t] * eye(2)); "
+        "y[t] ~ Normal(C[t] @ x[t], q[t] * R)",
         {"A": A, "R": R},
         {"y": HOLES, "C": C, "c": X * (COUNTS > 0)[:, None], "q": POSITIVE},
     ),
