@@ -21,6 +21,7 @@ from fgdsl.files import bif, uai
 from fgdsl.files.networks import Network
 from fgdsl.files.text import PathLike, read_text
 from fgdsl.message_types import MessageType
+from fgdsl.partitions import pools
 from fgdsl.program import Program, program_for, within_limits
 from fgdsl.runtime.binding import refuse_slips
 from fgdsl.runtime.columns import Data
@@ -87,7 +88,7 @@ class Model:
         request = Request(task, wanted, _names(factorize), _names(learn), _types(messages), method)
         if unset := [name for name in request.learn if name in names.inputs and name not in data]:
             raise DataError(f"learn needs a starting value for {', '.join(unset)} in the data")
-        signature = signature_of(names, data)
+        signature = signature_of(names, pools.outlined(data, names.definitions))
         try:
             program = program_for(names, signature, request, defaults)
         except ModelError:  # a misspelled name is the likelier cause

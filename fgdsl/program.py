@@ -18,6 +18,7 @@ from fgdsl import draws
 from fgdsl.arrays import Array
 from fgdsl.compiler.driver import compile_model
 from fgdsl.compiler.explain import describe
+from fgdsl.compiler.graph.partitioning import Partitioning
 from fgdsl.compiler.graph.unknowns import FAMILIES
 from fgdsl.compiler.loading import load
 from fgdsl.compiler.schedule.steps import Schedule
@@ -25,17 +26,19 @@ from fgdsl.compiler.semantics.continuation import growth_of
 from fgdsl.compiler.semantics.expressions import Dim
 from fgdsl.compiler.semantics.names import Names
 from fgdsl.compiler.semantics.request import Request
-from fgdsl.compiler.semantics.signature import Signature
-from fgdsl.errors import ModelError
+from fgdsl.compiler.semantics.signature import Entry, Signature
+from fgdsl.errors import Error, ModelError
 from fgdsl.files.text import PathLike, write_text
 from fgdsl.fitting.mixing import leaves, mixture
 from fgdsl.online import sequel
 from fgdsl.online.forecast import forecast
 from fgdsl.online.state import State, state_after
+from fgdsl.partitions import pools
 from fgdsl.runtime.columns import Data
 from fgdsl.runtime.options import Options
 from fgdsl.runtime.results import Posterior
 
+_WITH_GAPS = "to forecast, append missing observations to the data"
 CACHED_PROGRAMS = 256
 MOST_STATES, FEWEST_STATES = 1024, 16  # the limit on an enumeration falls from one to the other as its sweeps cost more
 BUDGET = 1 << 22  # of its states times the numbers in the data
@@ -56,22 +59,46 @@ class Program:
         """Run on data of the kind for which it was compiled, and of any length."""
         data = Data.of(data)
         program = self.suited_to(data)
+        if program.request.rows:
+            return _run_partitioned(program, data, options)
         result = program.interface(data, **options)
         if isinstance(result, Posterior):
             result.origin = Origin(program, data)
         return result
 
     def suited_to(self, data: Data) -> Program:
-        """Itself, or its twin: one enumerates the states that the other cuts from a Gaussian region."""
+        """Itself, or a twin: one that runs on partitions, or enumerates the states that it cuts from a region."""
+        if values := pools.spread(data):
+            return self._partitioned(values)
+        if self.request.rows:
+            return self._twin(rows=None).suited_to(data)
         wanted = self.request.enumerated or self.compiled.unknowns.enumerable
         if not wanted:
             return self
-        names, signature, request, options = self._made_from
-        plain, listing = (replace(request, enumerated=each) for each in ((), wanted))
         with suppress(ModelError):
             if self._has_few_states(wanted, data):
-                return program_for(names, signature, listing, tuple(options.items()))
-        return program_for(names, signature, plain, tuple(options.items()))
+                return self._twin(enumerated=wanted)
+        return self._twin(enumerated=())
+
+    def _twin(self, signature: Signature | None = None, **changes: Any) -> Program:
+        names, own, request, options = self._made_from
+        return program_for(names, signature or own, replace(request, **changes), tuple(options.items()))
+
+    def _partitioned(self, values: Mapping[str, Any]) -> Program:
+        """Along the first axis that the model allows. Memory maps that it cannot cut are arrays like any other."""
+        model, refusals = self.compiled.model, []
+        axes = {field.name: field.axes for field in self.interface.fields if field.name in values}
+        for rows in pools.cut_axes(values, axes):
+            # As columns, its indices count from the partition's first row.
+            counted = {name: Entry(name, 1, False) for name, dim in model.indices.items() if dim.root.name == rows}
+            signature = tuple(({entry.name: entry for entry in self._made_from[1]} | counted).values())
+            try:
+                return self._twin(signature, rows=rows, enumerated=())
+            except ModelError as error:
+                refusals.append(error)
+        if refusals and any(map(pools.is_dask, values.values())):
+            raise refusals[0]
+        return self
 
     def _has_few_states(self, wanted: tuple[str, ...], data: Data) -> bool:
         arrays, lengths = self.interface.bind(data)
@@ -168,6 +195,38 @@ class Origin:
         predicted.approximations = list(dict.fromkeys([*posterior.approximations, *predicted.approximations]))
         predicted.converged &= posterior.converged
         return predicted
+
+
+def _run_partitioned(program: Program, data: Data, options: dict[str, Any]) -> Any:
+    interface: Any = program.interface
+    result, none = interface.solve(data, options)
+    if isinstance(result, Posterior):
+        result.origin = SharedOrigin(program, none)
+    return result
+
+
+class SharedOrigin(Origin):
+    """That of a run on partitions. It has their shared unknowns, and none of their rows."""
+
+    def sample(self, posterior: Posterior, count: int, rng: Any, query: Any) -> dict[str, Array]:
+        local = self._partitioning("sample").local
+        shared = [name for name in posterior if name not in local]
+        if asked := local.intersection([query] if isinstance(query, str) else query or ()):
+            raise Error(f"sample draws what the partitions share, and {min(asked)} stays with them")
+        return super().sample(posterior, count, rng, shared if query is None else query)
+
+    def predict(self, posterior: Posterior, data: Any, options: dict[str, Any]) -> Posterior:
+        rows, growth = self._partitioning("predict").rows, growth_of(self.program.compiled.model)
+        if growth.axes != {rows}:
+            raise Error(f"predict can only add rows along {rows} after a run on partitions; {_WITH_GAPS}")
+        return super().predict(posterior, data, options)
+
+    def _partitioning(self, call: str) -> Partitioning:
+        cut = self.program.compiled.partitioning
+        assert cut
+        if cut.apart:
+            raise Error(f"{call} needs the rows, which stay with their partitions; {_WITH_GAPS}")
+        return cut
 
 
 class MixedOrigin:

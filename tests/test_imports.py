@@ -16,6 +16,7 @@ LAYERS = [
     "runtime",
     "fitting",
     "alternation",
+    "partitions",
     "files",
     "message_types",
     "compiler.syntax",

@@ -30,12 +30,15 @@ def generate(context: Context, schedule: Schedule, open_names: Sequence[str], op
         *["conditioned=False,"] * (not conditioned),
         *(f"{name}={value!r}," for name, value in options.items()),
     ]
+    if cut := context.partitioning:
+        local = [quoted(name) for name in context.unknowns.asked or context.unknowns.query if name in cut.local]
+        interface += [f"rows={quoted(cut.rows)},", f"local=[{', '.join(local)}],", *["apart=True,"] * cut.apart]
     body = [*_block(schedule.body), *f"return {schedule.result}".split("\n")]
     lines = [
         *['with np.errstate(all="ignore"):  # what needs no data'] * bool(schedule.constants),
         *(_INDENT + line for line in _block(schedule.constants)),
         *["", ""] * bool(schedule.constants),
-        "@interface(",
+        "@partitioned(" if cut else "@interface(",
         *(_INDENT + line for line in interface),
         ")",
         f"def infer({', '.join([*context.arguments.values(), *RUN_TIME])}):",

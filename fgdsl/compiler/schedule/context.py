@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from fgdsl.compiler.graph.nodes import Node
+from fgdsl.compiler.graph.partitioning import Partitioning
 from fgdsl.compiler.graph.unknowns import Unknowns
 from fgdsl.compiler.schedule.library import LIBRARY
 from fgdsl.compiler.schedule.printer import Printer, quoted, tupled
@@ -42,6 +43,7 @@ class Fitting:
 
 class Context:
     curves: Curves
+    partitioning: Partitioning | None = None
 
     def __init__(self, model: TypedModel, unknowns: Unknowns, request: Request, learned: dict[str, str]) -> None:
         """`learned` holds the kind of each learned input."""
@@ -82,7 +84,12 @@ class Context:
 
     @property
     def has_fit(self) -> bool:
-        return self.has_parameters or self.method != "messages"
+        return self.has_parameters or self.method != "messages" or self.is_shared
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether the program runs on partitions that must agree on something."""
+        return self.partitioning is not None and not self.partitioning.apart
 
     @property
     def has_parameters(self) -> bool:

@@ -74,9 +74,8 @@ def write_fit(context: Context, factors: Sequence[Node], answers: Outputs) -> st
     keywords = [f"{key}={_listed(items)}" for key, items in lists.items() if items]
     keywords += [f"{key}=True" for key, holds in flags.items() if holds]
     call = "(\n" + indent("".join(f"{item},\n" for item in (FUNCTION, "options", *keywords)), "    ") + ")"
-    return {"messages": "fit{}", "gibbs": "gibbs.sample{}", "ascent": "modes.result(fit{})"}[context.method].format(
-        call
-    )
+    callers = {"messages": "fit{}", "gibbs": "gibbs.sample{}", "ascent": "modes.result(fit{})"}
+    return ("Share{}" if context.is_shared else callers[context.method]).format(call)
 
 
 def _refuse_rigid(context: Context, factors: Sequence[Node]) -> None:

@@ -14,8 +14,10 @@ from fgdsl.compiler.schedule.curves import Curves
 from fgdsl.compiler.schedule.discrete import Constant, DiscreteRegion, Leaf, is_whole
 from fgdsl.compiler.schedule.fitting import write_fit
 from fgdsl.compiler.schedule.forward import follow
+from fgdsl.compiler.schedule.gaussian import GaussianRegion
 from fgdsl.compiler.schedule.past import write_carried
 from fgdsl.compiler.schedule.predictions import predict
+from fgdsl.compiler.schedule.printer import quoted
 from fgdsl.compiler.schedule.reals import Reals
 from fgdsl.compiler.schedule.sites import SiteSteps
 from fgdsl.compiler.schedule.steps import Schedule
@@ -155,5 +157,19 @@ class _Component:
                 self.answers.add_real(name, region)
         for name, owner in self.owners.items():
             self.answers.add_discrete(name, owner)
-        for part in (*dict.fromkeys(self.owners.values()), *reals.regions):
-            part.close()
+        for owner in dict.fromkeys(self.owners.values()):
+            owner.close()
+        for region in reals.regions:
+            _close(context, region)
+
+
+def _close(context: Context, region: GaussianRegion) -> None:
+    """The unknowns that partitions share get a factor from the other rows, and report back."""
+    local = context.partitioning.local if context.partitioning and context.is_shared else region.variables
+    if not (shared := [context.arrays[name] for name in region.variables if name not in local]):
+        return region.close()
+    context.steps.heading = "What the other partitions say"
+    others = context.steps.new("others", f"sweep.shared({', '.join([quoted(shared[0]), *shared])})")
+    region.parts.append(f"*{others}.parts")
+    region.close()
+    context.fitting.messages.append(f"({others}, ({context.plans[-1]}, {context.runs[-1]}))")

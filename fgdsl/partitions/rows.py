@@ -1,0 +1,169 @@
+"""The data of one run in partitions, with the axes on which they all agree and a sample of their rows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from fgdsl.errors import DataError, Error, InferenceError
+from fgdsl.partitions.pools import DiskPool, Kept, Piece, Pool, Task, is_dask, rows_of, stretches
+from fgdsl.runtime import binding
+from fgdsl.runtime.axes import Axis, Lengths
+from fgdsl.runtime.columns import Column, Data
+from fgdsl.runtime.fields import Binary, Categories, Field, Positions, Range
+from fgdsl.runtime.interface import Interface
+from fgdsl.runtime.options import Options
+
+SAMPLE_ROWS, SAMPLE_NUMBERS = 20_000, 1 << 19  # at most, in the sample on which a run finds its start
+
+
+@dataclass(frozen=True)
+class Job:
+    """A generated function, and all that it takes but the rows."""
+
+    function: Callable[..., Any]
+    fields: Sequence[Field]
+    axes: Mapping[str, Axis]
+    constants: Mapping[str, Column]
+    options: Options
+    axis: str
+
+    def data(self, piece: Piece) -> Data:
+        return Data(piece).overlaid(self.constants)
+
+    def bind(self, piece: Piece, first: int = 0) -> tuple[list[Any], Lengths]:
+        axes = {**self.axes, self.axis: replace(self.axes[self.axis], origin=first)}
+        return binding.bind(self.fields, axes, self.data(piece))
+
+    def __call__(self, piece: Piece, first: int = 0) -> Any:
+        arrays, lengths = self.bind(piece, first)
+        return self.function(*arrays, lengths, self.options)
+
+
+class Rows:
+    """`none` is a piece with no rows, and `sample` one of `sampled` rows from all partitions."""
+
+    def __init__(self, interface: Interface, axis: str, data: Data, options: Options) -> None:
+        ranges = [field for field in interface.fields if isinstance(field, Range) and field.of == axis]
+        fields = [field for field in interface.fields if field not in ranges]
+        binding.require(data, (field.name for field in fields))
+        self.places = {field.name: field.axes.index(axis) for field in fields if axis in field.axes}
+        values = {field.name: _sliceable(data, field) for field in fields if field.name in self.places}
+        constants = {field.name: data[field.name] for field in fields if field.name not in self.places}
+        self.pool: Pool = _pool(values, self.places)
+        self.lengths, self.count = self.pool.lengths, sum(self.pool.lengths)
+        for name in (field.name for field in ranges if field.name in data and np.isscalar(data.raw(field.name))):
+            if data.raw(name) != self.count:
+                raise DataError(f"{name} is {data.raw(name)}, but the data has {self.count:,} rows")
+
+        self.job = Job(interface.function, fields, interface.axes, constants, replace(options, progress=False), axis)
+        self._job = self.pool.hold(self.job)
+        width = sum(math.prod(value.shape[n] for n in range(value.ndim) if n != self.places[name])
+                    for name, value in values.items())  # fmt: skip
+        share = min(SAMPLE_ROWS, SAMPLE_NUMBERS // max(width, 1)) / max(self.count, 1)
+        samples, witnesses = zip(*self.each(partial(_survey, self.places, share))[0], strict=True)
+        self.sample = self._stacked(samples)
+        self.sampled = next(self.sample[name].shape[place] for name, place in self.places.items())
+        self.none = _taken(self.sample, self.places, np.arange(0))
+        self.job = replace(self.job, axes=self._agreed(self._stacked(witnesses)))
+        self._job = self.pool.hold(self.job)
+
+    def each(self, task: Task | Sequence[Task], *kept: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        """Call `task(job, piece, first row, *kept)` on each partition. Gives the reports, and what is kept."""
+        tasks = [task] * len(self.lengths) if callable(task) else task
+        tasks = [partial(_guarded, own, rows.start) for own, rows in zip(tasks, stretches(self.lengths), strict=True)]
+        reports, left = self.pool.map(tasks, [self._job] * len(tasks), self.pool.pieces, *kept)
+        for error in (report for report in reports if isinstance(report, Exception)):
+            raise error
+        return reports, left
+
+    def _stacked(self, pieces: Sequence[Piece]) -> Piece:
+        def stacked(parts: list[Any], place: int) -> Any:
+            if hasattr(parts[0], "iloc"):
+                return import_module("pandas").concat(parts, axis=place, ignore_index=True)
+            return (np.ma if isinstance(parts[0], np.ma.MaskedArray) else np).concatenate(parts, place)
+
+        return {name: stacked([piece[name] for piece in pieces], place) for name, place in self.places.items()}
+
+    def _agreed(self, witnesses: Piece) -> dict[str, Axis]:
+        """The axes, with the length and labels that all the rows give to those which they subscript."""
+        try:
+            lengths = self.job.bind(witnesses)[1]
+        except DataError:
+            self.each(_check)  # so that the error names a row of the data, if it can
+            raise
+        axes = dict(self.job.axes)
+        for field in self.job.fields:
+            if isinstance(field, Positions | Categories) and field.name in self.places:
+                extent = lengths[field.into]
+                labels = tuple(extent.labels) if extent.labels else None
+                axes[field.into] = replace(axes[field.into], at_least=extent.length, labels=labels)
+        return axes
+
+
+def _sliceable(data: Data, field: Field) -> Any:
+    value = data.raw(field.name)
+    if not (is_dask(value) or hasattr(value, "iloc") or type(value) is np.memmap):
+        if data[field.name].keyed or data[field.name].row_lengths is not None:
+            raise DataError(f"{field.name} is cut into partitions, so it must be an array, not a dict or ragged rows")
+        value = data[field.name].values
+    if value.ndim != len(field.axes):
+        raise DataError(f"{field.name} has {value.ndim} axes, but this program was compiled for {len(field.axes)}")
+    return value
+
+
+def _pool(values: Piece, places: Mapping[str, int]) -> Pool:
+    if any(map(is_dask, values.values())):
+        return import_module("fgdsl.partitions.cluster").DaskPool(values, places)
+    (leader, rows), *others = ((name, value.shape[places[name]]) for name, value in values.items())
+    for name, own in (pair for pair in others if pair[1] != rows):
+        raise DataError(f"{name} has {own:,} rows, but {leader} has {rows:,}")
+    return DiskPool(values, places)
+
+
+def located(message: str, first: int) -> str:
+    return f"{message} (in the partition whose row 0 is row {first:,} of the data)" if first else message
+
+
+def _guarded(task: Task, first: int, job: Job, piece: Piece, *kept: Kept) -> tuple[Any, Kept]:
+    """A refusal travels as the report, so that no worker logs it as a failure."""
+    try:
+        with np.errstate(all="ignore"):
+            return task(job, piece, first, *kept)
+    except (DataError, InferenceError) as error:
+        return type(error)(located(str(error), first)), {}
+    except (Error, np.linalg.LinAlgError) as error:
+        return error, {}
+
+
+def _check(job: Job, piece: Piece, first: int) -> tuple[None, Kept]:
+    job.bind(piece, first)
+    return None, {}
+
+
+def _survey(places: Mapping[str, int], share: float, job: Job, piece: Piece, first: int) -> tuple[Any, Kept]:
+    """A share of the rows at random, and witnesses: a row for each label, and for each extreme of a coded column."""
+    count, data, witnesses = next(piece[name].shape[place] for name, place in places.items()), Data(piece), set()
+    for field in (f for f in job.fields if f.name in places and isinstance(f, Positions | Categories | Binary)):
+        column = data[field.name]
+        if column.row_lengths is not None:
+            raise DataError(f"the rows of {field.name} differ in length, which partitions do not take")
+        cells, width = np.moveaxis(column.values, places[field.name], 0).ravel(), column.values.size // max(count, 1)
+        if column.labelled:
+            found = list(dict(zip(cells.tolist(), range(len(cells)), strict=True)).values())
+        else:
+            cells = cells.astype(float)
+            found = [] if column.missing.all() else [np.nanargmin(each) for each in (cells, -cells, abs(cells))]
+        witnesses.update(int(cell) // width for cell in found)
+    chosen = np.random.default_rng(first).choice(count, min(math.ceil(share * count), count), replace=False)
+    return (_taken(piece, places, np.sort(chosen)), _taken(piece, places, np.array(sorted(witnesses), int))), {}
+
+
+def _taken(piece: Piece, places: Mapping[str, int], rows: Any) -> Piece:
+    return {name: rows_of(value, places[name], rows) for name, value in piece.items()}
