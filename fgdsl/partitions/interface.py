@@ -34,7 +34,7 @@ class Partitioned(Interface):
         none = {name: Data(rows.none)[name] for name in rows.none}
         data = data.overlaid({n: replace(c, keys=(), aligned=True) for n, c in none.items()} if self.apart else none)
         result = Interface.__call__(hub, data, **options)
-        result.lengths[self.rows], result.observations = Extent(self.rows, Axis(rows.count)), {}
+        result.lengths[self.rows], result.observations = Extent(self.rows, Axis(rows.count)), rows.checksums
         return result, data
 
     def _run(self, rows: Rows, *arguments: Any) -> Any:

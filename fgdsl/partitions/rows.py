@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import zlib
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -16,7 +18,7 @@ from fgdsl.partitions.pools import DiskPool, Kept, Piece, Pool, Task, is_dask, r
 from fgdsl.runtime import binding
 from fgdsl.runtime.axes import Axis, Lengths
 from fgdsl.runtime.columns import Column, Data
-from fgdsl.runtime.fields import Binary, Categories, Field, Positions, Range
+from fgdsl.runtime.fields import Binary, Categories, Field, Observed, Positions, Range
 from fgdsl.runtime.interface import Interface
 from fgdsl.runtime.options import Options
 
@@ -64,10 +66,10 @@ class Rows:
 
         self.job = Job(interface.function, fields, interface.axes, constants, replace(options, progress=False), axis)
         self._job = self.pool.hold(self.job)
-        width = sum(math.prod(value.shape[n] for n in range(value.ndim) if n != self.places[name])
-                    for name, value in values.items())  # fmt: skip
+        width = sum(_width(value, self.places[name]) for name, value in values.items())
         share = min(SAMPLE_ROWS, SAMPLE_NUMBERS // max(width, 1)) / max(self.count, 1)
-        samples, witnesses = zip(*self.each(partial(_survey, self.places, share))[0], strict=True)
+        samples, witnesses, checksums = zip(*self.each(partial(_survey, self.places, share))[0], strict=True)
+        self.checksums = {name: np.array([sum(each[name] for each in checksums) % 2**52]) for name in checksums[0]}
         self.sample = self._stacked(samples)
         self.sampled = next(self.sample[name].shape[place] for name, place in self.places.items())
         self.none = _taken(self.sample, self.places, np.arange(0))
@@ -118,6 +120,10 @@ def _sliceable(data: Data, field: Field) -> Any:
     return value
 
 
+def _width(value: Any, place: int) -> int:
+    return math.prod(length for axis, length in enumerate(value.shape) if axis != place)
+
+
 def _pool(values: Piece, places: Mapping[str, int]) -> Pool:
     if any(map(is_dask, values.values())):
         return import_module("fgdsl.partitions.cluster").DaskPool(values, places)
@@ -162,7 +168,18 @@ def _survey(places: Mapping[str, int], share: float, job: Job, piece: Piece, fir
             found = [] if column.missing.all() else [np.nanargmin(each) for each in (cells, -cells, abs(cells))]
         witnesses.update(int(cell) // width for cell in found)
     chosen = np.random.default_rng(first).choice(count, min(math.ceil(share * count), count), replace=False)
-    return (_taken(piece, places, np.sort(chosen)), _taken(piece, places, np.array(sorted(witnesses), int))), {}
+    checksums = {f.name: _checksum(data[f.name]) for f in job.fields if f.name in places and isinstance(f, Observed)}
+    sample, witnessed = (_taken(piece, places, np.array(sorted(rows), int)) for rows in (chosen, witnesses))
+    return (sample, witnessed, checksums), {}
+
+
+def _checksum(column: Column) -> int:
+    """Checksums add up to that of all the observations, however they are partitioned."""
+    seen = column.values[~column.missing]
+    if column.labelled:
+        return sum(count * zlib.crc32(repr(label).encode()) for label, count in Counter(seen.tolist()).items())
+    bits = (seen.astype(float) + 0.0).view(np.uint64)
+    return len(seen) + int((bits ^ (bits >> 40)).sum())
 
 
 def _taken(piece: Piece, places: Mapping[str, int], rows: Any) -> Piece:
