@@ -44,11 +44,11 @@ def is_dask(value: Any) -> bool:
 
 def spread(data: Data) -> dict[str, Any]:
     """The values that are not to be read into memory at once."""
-    if is_dask(data._source):
+    if is_dask(data.source):
         return {name: data.raw(name) for name in data.names}
-    if not isinstance(data._source, dict):
+    if not isinstance(data.source, dict):
         return {}
-    found = {str(name): value for name, value in data._source.items() if type(value) is np.memmap or is_dask(value)}
+    found = {str(name): value for name, value in data.source.items() if type(value) is np.memmap or is_dask(value)}
     return found if any(map(is_dask, found.values())) or sum(each.nbytes for each in found.values()) > LARGE else {}
 
 
