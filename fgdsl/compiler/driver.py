@@ -12,6 +12,7 @@ import networkx as nx
 from fgdsl.compiler.codegen import generate
 from fgdsl.compiler.graph.forney import build_graph
 from fgdsl.compiler.graph.nodes import Node
+from fgdsl.compiler.graph.partitioning import Partitioning, partitioning
 from fgdsl.compiler.graph.private import normalised
 from fgdsl.compiler.graph.treatment import treat
 from fgdsl.compiler.graph.unknowns import Unknowns, find_unknowns
@@ -43,6 +44,7 @@ class Compiled:
     graph: nx.MultiGraph
     schedule: Schedule
     source: str
+    partitioning: Partitioning | None
     curved: frozenset[frozenset[str]]  # the real unknowns of each function that a tangent has stood for
 
     @property
@@ -61,12 +63,15 @@ def compile_model(names: Names, signature: Signature, request: Request, options:
     def compiled(unknowns: Unknowns, nodes: Sequence[Node], write: Writer) -> Compiled:
         graph = build_graph(nodes, unknowns)
         context = Context(replace(model, variables=unknowns.variables), unknowns, request, learned)
+        if request.rows:
+            context.partitioning = partitioning(model, unknowns, nodes, request, write is not schedule)
         trimmed = trimmed_variables(names, context.model)
         guard_sizes(context)
         for group in unsettled:
             guard_definitions(context, group, trimmed)
         steps = write(context, graph, trimmed)
         source = generate(context, steps, open_names, options)
+        return Compiled(model, unknowns, graph, steps, source, context.partitioning, curved(context))
         return Compiled(written, unknowns, graph, steps, source, curved(context))
 
     def step_by_step() -> Compiled:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 import zlib
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -13,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from fgdsl.errors import DataError, Error, InferenceError
+from fgdsl.errors import DataError, Error, InferenceError, Place
 from fgdsl.partitions.pools import DiskPool, Kept, Piece, Pool, Task, is_dask, rows_of, stretches
 from fgdsl.runtime import binding
 from fgdsl.runtime.axes import Axis, Lengths
@@ -42,6 +43,12 @@ class Job:
     def bind(self, piece: Piece, first: int = 0) -> tuple[list[Any], Lengths]:
         axes = {**self.axes, self.axis: replace(self.axes[self.axis], origin=first)}
         return binding.bind(self.fields, axes, self.data(piece))
+
+    def counted_from(self, first: int, place: Place) -> Place:
+        """A place in a partition, as one in all the data."""
+        axes = next((field.axes for field in self.fields if field.name == place.name), ())
+        shifts = (first * (axis == self.axis) for axis in (*axes, *[""] * len(place.position)))
+        return Place(place.name, tuple(map(operator.add, place.position, shifts)))
 
     def __call__(self, piece: Piece, first: int = 0) -> Any:
         arrays, lengths = self.bind(piece, first)
@@ -143,6 +150,8 @@ def _guarded(task: Task, first: int, job: Job, piece: Piece, *kept: Kept) -> tup
         with np.errstate(all="ignore"):
             return task(job, piece, first, *kept)
     except (DataError, InferenceError) as error:
+        if isinstance(error, DataError) and any(isinstance(each, Place) for each in error.args):
+            return error.moved(partial(job.counted_from, first)), {}
         return type(error)(located(str(error), first)), {}
     except (Error, np.linalg.LinAlgError) as error:
         return error, {}

@@ -10,6 +10,8 @@ LIBRARY = {
         "fgdsl.fitting.fit": "fit",
         "fgdsl.fitting.grid": "Scalar",
         "fgdsl.fitting.sweep": "Prior",
+        "fgdsl.partitions.interface": "partitioned",
+        "fgdsl.partitions.visit": "Share",
         "fgdsl.regions": "discrete gaussian sequential",
         "fgdsl.rules": "averages equality interval mixture noise normal piecewise plates predict probit quadrature "
         "registry",

@@ -40,6 +40,7 @@ class Request:
     method: str = "messages"
     online: bool = False  # the posterior is to be carried on, so a grid is a last resort
     sequel: Sequel | None = None
+    rows: str | None = None  # the axis along which the data is partitioned
     stepwise: bool = False  # the chain is to run step by step, and to hold all that a later run needs
     enumerated: tuple[str, ...] = ()  # discrete unknowns that have few joint states in the data at hand
 
