@@ -26,7 +26,7 @@ from fgdsl.compiler.semantics.continuation import growth_of
 from fgdsl.compiler.semantics.expressions import Dim
 from fgdsl.compiler.semantics.names import Names
 from fgdsl.compiler.semantics.request import Request
-from fgdsl.compiler.semantics.signature import Entry, Signature
+from fgdsl.compiler.semantics.signature import Signature
 from fgdsl.errors import Error, ModelError
 from fgdsl.files.text import PathLike, write_text
 from fgdsl.fitting.mixing import leaves, mixture
@@ -80,20 +80,17 @@ class Program:
                 return self._twin(enumerated=wanted)
         return self._twin(enumerated=())
 
-    def _twin(self, signature: Signature | None = None, **changes: Any) -> Program:
-        names, own, request, options = self._made_from
-        return program_for(names, signature or own, replace(request, **changes), tuple(options.items()))
+    def _twin(self, **changes: Any) -> Program:
+        names, signature, request, options = self._made_from
+        return program_for(names, signature, replace(request, **changes), tuple(options.items()))
 
     def _partitioned(self, values: Mapping[str, Any]) -> Program:
         """Along the first axis that the model allows. Memory maps that it cannot cut are arrays like any other."""
-        model, refusals = self.compiled.model, []
+        refusals = []
         axes = {field.name: field.axes for field in self.interface.fields if field.name in values}
         for rows in pools.cut_axes(values, axes):
-            # As columns, its indices count from the partition's first row.
-            counted = {name: Entry(name, 1, False) for name, dim in model.indices.items() if dim.root.name == rows}
-            signature = tuple(({entry.name: entry for entry in self._made_from[1]} | counted).values())
             try:
-                return self._twin(signature, rows=rows, enumerated=())
+                return self._twin(rows=rows, enumerated=())
             except ModelError as error:
                 refusals.append(error)
         if refusals and any(map(pools.is_dask, values.values())):

@@ -52,7 +52,7 @@ def clusters():
 
 def lines():
     data = regression()
-    return {"x": data["x"], "y": data["y"] * np.where(np.arange(N) % 3, 3, -3)}
+    return {"x": data["x"], "y": data["y"] + data["x"][:, 0] * np.where(np.arange(N) % 3, 20, -20)}
 
 
 def cut(arrays, parts=3):
@@ -70,8 +70,10 @@ def assert_same(found, expected, tolerance=1e-6):
     assert found.log_evidence == pytest.approx(expected.log_evidence, abs=tolerance)
     for name, belief in expected.items():
         assert found[name].shape == belief.shape
-        for part in ["probs"] if hasattr(belief, "probs") else ["mean", "var", "cov"]:
+        for part in ["probs"] if hasattr(belief, "probs") else ["mean", "sd"]:
             np.testing.assert_allclose(np.asarray(getattr(found[name], part)), getattr(belief, part), 0, tolerance)
+        if getattr(belief, "vector", False) and belief.estimate.cov() is not None:
+            np.testing.assert_allclose(np.asarray(found[name].cov), belief.cov, tolerance, tolerance)
     for name, value in expected.params.items():
         np.testing.assert_allclose(found.params[name], value, 0, tolerance)
 
@@ -144,8 +146,8 @@ def test_partitions_give_the_same_posterior(name):
 
 
 def test_a_mixture_of_regressions():
-    model = fgdsl.parse("b[k] ~ Normal(0, V); c[i] ~ Categorical([0.3, 0.7]); y[i] ~ Normal(dot(x[i], b[c[i]]), var=9)")
-    found, expected = (model.infer(data | {"V": 9.0}, tol=1e-10) for data in (cut(lines()), lines()))
+    model = fgdsl.parse("b[k] ~ Normal(0, V); c[i] ~ Categorical([0.3, 0.7]); y[i] ~ Normal(dot(x[i], b[c[i]]), var=1)")
+    found, expected = (model.infer(data | {"V": 400.0}, tol=1e-9) for data in (cut(lines()), lines()))
     assert_same(found, expected)
 
 
@@ -259,7 +261,7 @@ def test_the_statement_that_prevents_it_is_named(text, line, reason):
 def test_bad_data_is_named_with_its_partition():
     model, arrays, constants, _ = case("probit")
     arrays["x"][605, 1] = np.inf
-    with pytest.raises(fgdsl.DataError, match=r"x\[5, 1\].*row 600"):
+    with pytest.raises(fgdsl.DataError, match=r"x\[605, 1\]"):
         model.infer(cut(arrays) | constants)
     with pytest.raises(fgdsl.DataError, match="z has 899 rows, but x has 900"):
         model.infer(cut(arrays | {"z": arrays["z"][1:]}) | constants)

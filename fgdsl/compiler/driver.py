@@ -12,7 +12,7 @@ import networkx as nx
 from fgdsl.compiler.codegen import generate
 from fgdsl.compiler.graph.forney import build_graph
 from fgdsl.compiler.graph.nodes import Node
-from fgdsl.compiler.graph.partitioning import Partitioning, partitioning
+from fgdsl.compiler.graph.partitioning import Partitioning, counting_rows, partitioning
 from fgdsl.compiler.graph.private import normalised
 from fgdsl.compiler.graph.treatment import treat
 from fgdsl.compiler.graph.unknowns import Unknowns, find_unknowns
@@ -55,6 +55,8 @@ class Compiled:
 def compile_model(names: Names, signature: Signature, request: Request, options: Mapping[str, object]) -> Compiled:
     unsettled = [] if request.sequel else check_definitions(names, signature)
     model = type_model(names, signature, request.learn, request.sequel)
+    if request.rows:
+        model = type_model(names, counting_rows(signature, model, request.rows), request.learn)
     learned, query = kinds_of_learned(model, request.learn), _query(model, request)
     written, model = model, normalised(model, query, request)
     given = {entry.name for entry in signature}
@@ -71,8 +73,7 @@ def compile_model(names: Names, signature: Signature, request: Request, options:
             guard_definitions(context, group, trimmed)
         steps = write(context, graph, trimmed)
         source = generate(context, steps, open_names, options)
-        return Compiled(model, unknowns, graph, steps, source, context.partitioning, curved(context))
-        return Compiled(written, unknowns, graph, steps, source, curved(context))
+        return Compiled(written, unknowns, graph, steps, source, context.partitioning, curved(context))
 
     def step_by_step() -> Compiled:
         roles = assign(model, query, request)

@@ -81,7 +81,7 @@ class Gathering:
 
     def _max_marginal(self, whole: Mode, name: str) -> Any:
         axis = [each.name for each in whole.axes[name]].index(self.rows.job.axis)
-        return self._later(axis, partial(_max_marginal, name))
+        return self._later(axis, partial(_max_marginal, name, whole.log_joint))
 
     def _later(self, axis: int, read: Callable[[Any], Array | None]) -> Any:
         """One more array, for which each partition is solved again."""
@@ -112,10 +112,10 @@ def _hollowed(local: Sequence[str], axis: str, result: Any) -> tuple[Any, Kept]:
             none = tuple(slice(0 if each.name == axis else None) for each in answer.along)
         if isinstance(answer, Discrete):
             arrays[name, "probs"] = answer.probs
-            rest.answers[name] = Discrete(answer.probs[none], answer.states, bare(answer.along))
+            rest.answers[name] = Discrete(answer.probs[none].copy(), answer.states, bare(answer.along))
         elif isinstance(answer, Real):
             arrays[name, "mean"], arrays[name, "var"] = answer.mean, answer.var
-            estimate = Estimate(answer.mean[none], answer.var[none], lambda: None)
+            estimate = Estimate(answer.mean[none].copy(), answer.var[none].copy(), lambda: None)
             rest.answers[name] = Real(estimate, bare(answer.along), answer.vector)
         else:
             rest.answers[name], arrays[name, "values"] = None, answer
@@ -138,5 +138,5 @@ def _quantile(name: str, share: float, result: Posterior) -> Array:
     return result[name].interval(max(abs(2 * share - 1), 1e-12))[int(share > 0.5)]
 
 
-def _max_marginal(name: str, result: Mode) -> Array:
-    return result.max_marginals[name]
+def _max_marginal(name: str, log_joint: float, result: Mode) -> Array:
+    return result.max_marginals[name] + (log_joint - result.log_joint)

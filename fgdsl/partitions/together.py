@@ -56,7 +56,7 @@ class Together:
         yield [*flows, *end.report.summaries.items(), *[(_BEFORE, [np.zeros(1)])] * bool(end.resident)]
         posterior = end.hub().posterior()
         posterior.converged, posterior.iterations = end.report.converged, end.rounds * (end.rounds > 2)
-        self._ends[posterior] = end
+        posterior.approximations, self._ends[posterior] = [], end  # the partitions name theirs
         yield posterior
 
     def _agreed(self, sweep: Sweep, options: Options) -> Agreement:

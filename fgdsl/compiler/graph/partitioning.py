@@ -13,6 +13,7 @@ from fgdsl.compiler.semantics.expressions import Dim, Expr
 from fgdsl.compiler.semantics.learned import inputs_in
 from fgdsl.compiler.semantics.model import Relation, TypedModel
 from fgdsl.compiler.semantics.request import Request
+from fgdsl.compiler.semantics.signature import Entry, Signature
 from fgdsl.errors import ModelError, Span
 
 IN_MEMORY = "Pass the data in memory, as .compute() gives it."
@@ -23,6 +24,12 @@ class Partitioning:
     rows: str  # the axis
     local: frozenset[str]  # the variables and inputs that lie along it
     apart: bool  # nothing is shared, so each partition is a problem of its own
+
+
+def counting_rows(signature: Signature, model: TypedModel, rows: str) -> Signature:
+    """With the rows' indices as columns, so that they count from a partition's first row."""
+    counted = {name: Entry(name, 1, False) for name, dim in model.indices.items() if dim.root.name == rows}
+    return tuple(({entry.name: entry for entry in signature} | counted).values())
 
 
 def partitioning(
