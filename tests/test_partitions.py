@@ -302,7 +302,7 @@ def test_a_map_that_cannot_be_cut_is_an_array(tmp_path, small_partitions):
 def test_a_map_needs_the_memory_of_one_partition(tmp_path, monkeypatch, small_partitions):
     monkeypatch.setattr(pools, "PARTITION", 1 << 17)
     model, peaks = fgdsl.parse("m ~ Normal(0, 1); s[i] ~ Probit(m); z[i] ~ Flip(s[i], 0.1)"), []
-    for count in 50_000, 50_000, 400_000:
+    for count in 1 << 16, 1 << 16, 1 << 19:
         (folder := tmp_path / str(len(peaks))).mkdir()
         data = mapped({"z": regression(count)["z"]}, folder)
         tracemalloc.start()

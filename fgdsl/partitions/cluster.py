@@ -25,7 +25,7 @@ def resident(values: Piece) -> Piece:
 
 class DaskPool:
     def __init__(self, values: Piece, axes: Mapping[str, int]) -> None:
-        values = resident(values)
+        self._values = values = resident(values)  # a cluster drops what no collection refers to
         cuts = {name: _lengths(value, axes[name]) for name, value in values.items() if is_dask(value)}
         leader = max(cuts, key=lambda name: (not _is_array(values[name]), values[name].ndim, len(cuts[name])))
         lengths, columns = cuts[leader], {}
@@ -37,7 +37,8 @@ class DaskPool:
                 columns[name] = [self.hold(rows_of(value, axes[name], rows)) for rows in stretches(lengths)]
             elif _is_array(value):
                 chunks = [lengths if axis == axes[name] else -1 for axis in range(value.ndim)]
-                columns[name] = resident({name: value.rechunk(tuple(chunks))})[name].to_delayed().ravel()
+                values |= resident({name: value.rechunk(tuple(chunks))})
+                columns[name] = values[name].to_delayed().ravel()
             elif own == lengths:
                 columns[name] = value.to_delayed()
             else:
