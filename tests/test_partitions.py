@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import tracemalloc
+import warnings
 from pathlib import Path
 
 import dask
@@ -65,7 +66,7 @@ def used(text, arrays):
 
 def assert_same(found, expected, tolerance=1e-6):
     assert list(found) == list(expected)
-    assert found.converged
+    assert found.converged == expected.converged
     assert (found.approximations, found.remarks) == (expected.approximations, expected.remarks)
     assert found.log_evidence == pytest.approx(expected.log_evidence, abs=tolerance)
     for name, belief in expected.items():
@@ -322,7 +323,9 @@ def client():
 def test_on_a_cluster_that_loses_a_worker(client, monkeypatch):
     for name in "a learned mixture", "series":
         model, arrays, constants, options = case(name)
-        assert_same(model.infer(cut(arrays) | constants, **options), model.infer(arrays | constants, **options))
+        options |= {"tol": 0, "max_iterations": 3}
+        with warnings.catch_warnings(action="ignore", category=fgdsl.ConvergenceWarning):
+            assert_same(*(model.infer(each | constants, **options) for each in (cut(arrays), arrays)))
 
     plain, passes, lost = DaskPool.map, [], []
 

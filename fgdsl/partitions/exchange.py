@@ -77,7 +77,9 @@ class Exchange:
                 share = max(share / 2, LEAST_SHARE) if steps[-1] > steps[-2] else min(share * 1.25, 1.0)
             retreat = partial(_moved, sites, changes)
             sites = retreat(share)
-            converged = min(steps[-1], remaining_error(steps, CAUTION) if is_last else np.inf) < options.tol or not changes
+            converged = (
+                min(steps[-1], remaining_error(steps, CAUTION) if is_last else np.inf) < options.tol or not changes
+            )
         self.sites, self.kept, report = sites, kept, _sum(reports, hub)
         report = report._replace(converged=report.converged and converged)
         return Agreement(self, report, state, sites, len(steps), recalled, kept if resident else None)

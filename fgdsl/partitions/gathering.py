@@ -43,7 +43,7 @@ class Gathering:
             arrays = {key[1]: self._joined(summaries, kept, key, axis) for key in summaries[0].layout if key[0] == name}
             whole.answers[name] = self._answer(name, axis, arrays, [part[name] for part in parts])
         if isinstance(whole, Mode):
-            makers = {name: partial(self._max_marginal, whole, name) for name in whole.max_marginals}
+            makers: Any = {name: partial(self._max_marginal, whole, name) for name in whole.max_marginals}
             whole.max_marginals = Mode({}, 0.0, makers, {}).max_marginals
         whole.converged = all(each.converged for each in (whole, *parts))
         whole.approximations = list(dict.fromkeys(note for each in (*parts, whole) for note in each.approximations))

@@ -25,8 +25,8 @@ Task = Callable[..., tuple[Any, Kept]]  # gives a small report, too
 class Pool(Protocol):
     """`lengths` counts each partition's rows. `pieces`, and whatever is held or kept, serve only as arguments."""
 
-    lengths: Sequence[int]
-    pieces: Sequence[Any]
+    lengths: list[int]
+    pieces: list[Piece]
 
     def hold(self, value: Any) -> Any:
         """An argument that many calls share."""
@@ -60,7 +60,7 @@ def outlined(data: Data, observed: Any) -> Data:
     return data.including({n: np.full((1,) * each.ndim, np.nan if gaps.get(n) else 0.0) for n, each in values.items()})
 
 
-def cut_axes(values: Piece, axes: Mapping[str, Sequence[str]]) -> list[str]:
+def cut_axes(values: Mapping[str, Any], axes: Mapping[str, Sequence[str]]) -> list[str]:
     """The axes along which the values could be partitioned, the likeliest first."""
     cuts: dict[str, int] = {}
     for name, own in axes.items():

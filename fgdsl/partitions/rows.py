@@ -163,23 +163,29 @@ def _check(job: Job, piece: Piece, first: int) -> tuple[None, Kept]:
 
 
 def _survey(places: Mapping[str, int], share: float, job: Job, piece: Piece, first: int) -> tuple[Any, Kept]:
-    """A share of the rows at random, and witnesses: a row for each label, and for each extreme of a coded column."""
-    count, data, witnesses = next(piece[name].shape[place] for name, place in places.items()), Data(piece), set()
-    for field in (f for f in job.fields if f.name in places and isinstance(f, Positions | Categories | Binary)):
-        column = data[field.name]
-        if column.row_lengths is not None:
-            raise DataError(f"the rows of {field.name} differ in length, which partitions do not take")
-        cells, width = np.moveaxis(column.values, places[field.name], 0).ravel(), column.values.size // max(count, 1)
-        if column.labelled:
-            found = list(dict(zip(cells.tolist(), range(len(cells)), strict=True)).values())
-        else:
-            cells = cells.astype(float)
-            found = [] if column.missing.all() else [np.nanargmin(each) for each in (cells, -cells, abs(cells))]
-        witnesses.update(int(cell) // width for cell in found)
+    """A share of the rows at random, with one for each observed state; witnesses of the axes; and checksums."""
+    count, data = next(piece[name].shape[place] for name, place in places.items()), Data(piece)
+    fields = [field for field in job.fields if field.name in places]
     chosen = np.random.default_rng(first).choice(count, min(math.ceil(share * count), count), replace=False)
-    checksums = {f.name: _checksum(data[f.name]) for f in job.fields if f.name in places and isinstance(f, Observed)}
-    sample, witnessed = (_taken(piece, places, np.array(sorted(rows), int)) for rows in (chosen, witnesses))
-    return (sample, witnessed, checksums), {}
+    states, subscripts = (
+        {row for f in fields if isinstance(f, kind) for row in _witnesses(f.name, data[f.name], places[f.name])}
+        for kind in (Categories | Binary, Positions)
+    )
+    rows = (np.array(sorted(each), int) for each in (states.union(chosen.tolist()), states | subscripts))
+    checksums = {field.name: _checksum(data[field.name]) for field in fields if isinstance(field, Observed)}
+    return (*(_taken(piece, places, each) for each in rows), checksums), {}
+
+
+def _witnesses(name: str, column: Column, place: int) -> list[int]:
+    """A row for each distinct value."""
+    if column.row_lengths is not None:
+        raise DataError(f"the rows of {name} differ in length, which partitions do not take")
+    cells = np.moveaxis(column.values, place, 0)
+    if column.labelled:
+        found = np.array(list(dict(zip(cells.flat, range(cells.size), strict=True)).values()), int)
+    else:
+        found = np.unique(cells, return_index=True)[1]
+    return (found // math.prod(cells.shape[1:])).tolist()
 
 
 def _checksum(column: Column) -> int:

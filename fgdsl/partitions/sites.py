@@ -47,7 +47,7 @@ class Sites:
     centre: Floats
     whitener: Floats
     each: Site
-    root: Floats | None = None
+    root: Any = None
     ports: Sequence[int] = ()
 
     @classmethod

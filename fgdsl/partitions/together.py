@@ -35,7 +35,8 @@ class Together:
 
     def posterior(self, local: Sequence[str]) -> Posterior:
         """`local` names the results that lie along the rows."""
-        posterior = fit(**vars(self.hub) | {"given": self._given, "gates": ()})
+        hub = self.hub
+        posterior = fit(self._given, hub.options, hub.learned, hub.priors, grid=hub.grid, variational=hub.variational)
         posterior.history = posterior.history if self._has_parameters else []
         leaves = sorted(mixing.leaves(posterior), key=lambda leaf: -leaf[0])[: None if local else 1]
         weights, ends = np.array([weight for weight, _ in leaves]), [self._ends[leaf] for _, leaf in leaves]

@@ -11,7 +11,7 @@ from fgdsl.compiler.graph.unknowns import Unknowns
 from fgdsl.compiler.semantics.continuation import reaches_across
 from fgdsl.compiler.semantics.expressions import Dim, Expr
 from fgdsl.compiler.semantics.learned import inputs_in
-from fgdsl.compiler.semantics.model import Relation, TypedModel
+from fgdsl.compiler.semantics.model import Input, Relation, TypedModel, Variable
 from fgdsl.compiler.semantics.request import Request
 from fgdsl.compiler.semantics.signature import Entry, Signature
 from fgdsl.errors import ModelError, Span
@@ -37,7 +37,7 @@ def partitioning(
 ) -> Partitioning:
     rows = request.rows
     assert rows
-    sources = {**model.inputs, **model.variables}
+    sources: dict[str, Input | Variable] = {**model.inputs, **model.variables}
     local = frozenset(name for name, source in sources.items() if _count(source.dims, rows))
     shared = [r for r in unknowns.relations if _is_shared(r, unknowns, request, local, rows)]
     shared_spans = [r.source.span for r in shared] + [
