@@ -88,7 +88,7 @@ class Gathering:
         summaries, kept = self._pass(partial(_one, read))
         return self._joined(summaries, kept, "", axis) if all(each.layout for each in summaries) else None
 
-    def _pass(self, split: Callable[[Any], tuple[Any, Kept]]) -> tuple[list[_Summary], list[Any]]:
+    def _pass(self, split: Callable[[Any, int], tuple[Any, Kept]]) -> tuple[list[_Summary], list[Any]]:
         return self.rows.each([partial(_summarised, solve, split) for solve in self._solves], *self._kept)
 
     def _joined(self, summaries: Sequence[_Summary], kept: Sequence[Any], key: Any, axis: int) -> Any:
@@ -97,16 +97,16 @@ class Gathering:
 
 
 def _summarised(solve: Solve, split: Any, job: Job, piece: Piece, first: int, *kept: Kept) -> tuple[_Summary, Kept]:
-    rest, arrays = split(solve(job, piece, first, *kept))
+    rest, arrays = split(solve(job, piece, first, *kept), first)
     return _Summary(rest, {key: (array.shape, array.dtype) for key, array in arrays.items()}), arrays
 
 
-def _hollowed(local: Sequence[str], axis: str, result: Any) -> tuple[Any, Kept]:
+def _hollowed(local: Sequence[str], axis: str, result: Any, first: int) -> tuple[Any, Kept]:
     def bare(along: Sequence[Along]) -> tuple[Along, ...]:
         return tuple(each._replace(labels=None) if each.name == axis else each for each in along)
 
     rest, arrays = copy.copy(result), {}
-    rest.answers = dict(result.answers)
+    rest.answers = {} if first else dict(result.answers)  # what is not along the rows is the same everywhere
     for name in local:
         if isinstance(answer := result[name], Real | Discrete):
             none = tuple(slice(0 if each.name == axis else None) for each in answer.along)
@@ -126,7 +126,7 @@ def _hollowed(local: Sequence[str], axis: str, result: Any) -> tuple[Any, Kept]:
     return rest, arrays
 
 
-def _one(read: Callable[[Any], Array | None], result: Any) -> tuple[None, Kept]:
+def _one(read: Callable[[Any], Array | None], result: Any, first: int) -> tuple[None, Kept]:
     return None, {} if (array := read(result)) is None else {"": np.asarray(array)}
 
 
