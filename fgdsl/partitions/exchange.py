@@ -40,8 +40,8 @@ class Agreement:
     def hub(self) -> Visit:
         return _hub(self.exchange.share, self.state, self.sites)
 
-    def orders(self) -> list[Order]:
-        return _orders(Order(self.state, self.sites), len(self.recalled))
+    def orders(self, tol: float) -> list[Order]:
+        return _orders(Order(self.state, self.sites, tol=tol), len(self.recalled))
 
 
 class Exchange:
@@ -61,9 +61,12 @@ class Exchange:
         recalled = recalled or [None] * self._count
         while not converged and len(steps) < options.max_iterations:
             try:
-                sites, hub = self._centred(state, sites)
+                sites, centre = self._centred(state, sites)
+                hub = centre.report()
                 resident = frozenset(key for key, arrays in hub.summaries.items() if not arrays[0].size)
-                orders = _orders(Order(state, sites, start, resident), self._count)
+                # Sites that read only shared unknowns need be no more settled than those, and the rounds will tell.
+                tol = 0.0 if centre.has_local_reals() or not (sites and steps) else min(steps[-1], 1.0)
+                orders = _orders(Order(state, sites, start, resident, tol), self._count)
                 reports, kept = self._each([partial(visit, order) for order in orders], kept, recalled)
             except InferenceError:  # the last step left a belief improper
                 if retreat is None or (share := share / 2) < LEAST_SHARE:
@@ -88,11 +91,11 @@ class Exchange:
         joints = _hub(self.share, state, {}).joints()
         return {key: Sites.weak(len(joint.mean), self._count) for key, joint in joints.items()}
 
-    def _centred(self, state: State, sites: dict[str, Sites]) -> tuple[dict[str, Sites], Report]:
-        """The sites in the units of the hub's belief, and its report under those, since they change its constant."""
+    def _centred(self, state: State, sites: dict[str, Sites]) -> tuple[dict[str, Sites], Visit]:
+        """The sites in the units of the hub's belief, and the hub under those, since they change its constant."""
         joints = _hub(self.share, state, sites).joints() if sites else {}
         sites = {key: sites[key].in_units_of(joint) for key, joint in joints.items()}
-        return sites, _hub(self.share, state, sites).report()
+        return sites, _hub(self.share, state, sites)
 
 
 def _hub(share: Share, state: State, sites: dict[str, Sites]) -> Visit:

@@ -12,6 +12,7 @@ import numpy as np
 from fgdsl.errors import Error
 from fgdsl.fitting import mixing
 from fgdsl.fitting.fit import fit, name_unused_states
+from fgdsl.fitting.progress import Progress
 from fgdsl.fitting.sweep import Sweep
 from fgdsl.partitions.exchange import Agreement, Exchange
 from fgdsl.partitions.gathering import Gathering
@@ -29,18 +30,22 @@ _ROUGH = {"tol": 0.1, "max_iterations": 3}
 class Together:
     def __init__(self, rows: Rows, hub: Share) -> None:
         self.rows, self.hub = rows, hub
-        self._all, self._sample = Exchange(hub, rows.each, len(rows.lengths)), Exchange(hub, self._on_sample, 1)
         self._has_parameters = bool(hub.learned or hub.priors or hub.grid or hub.variational)
+        self._progress = Progress(not self._has_parameters and hub.options.progress)  # a fit counts its own sweeps
+        self._all = Exchange(hub, rows.each, len(rows.lengths), self._progress.tick)
+        self._sample = Exchange(hub, self._on_sample, 1)
         self._ends: dict[Posterior, Agreement] = {}
 
     def posterior(self, local: Sequence[str]) -> Posterior:
         """`local` names the results that lie along the rows."""
         hub = self.hub
-        posterior = fit(self._given, hub.options, hub.learned, hub.priors, grid=hub.grid, variational=hub.variational)
+        with closing(self._progress):
+            posterior = fit(self._given, hub.options, hub.learned, hub.priors, (), hub.grid, (), hub.variational)
         posterior.history = posterior.history if self._has_parameters else []
         leaves = sorted(mixing.leaves(posterior), key=lambda leaf: -leaf[0])[: None if local else 1]
         weights, ends = np.array([weight for weight, _ in leaves]), [self._ends[leaf] for _, leaf in leaves]
-        solves = [partial(_concluded, weights, own) for own in zip(*(end.orders() for end in ends), strict=True)]
+        orders = (end.orders(0.0 if local else 1.0) for end in ends)  # or else only their account is wanted
+        solves = [partial(_concluded, weights, own) for own in zip(*orders, strict=True)]
         Gathering(self.rows, solves, self._all.kept, *(end.recalled for end in ends)).result(local, posterior)
         name_unused_states(posterior, self.hub.gates)
         return posterior

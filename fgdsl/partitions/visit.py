@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from fgdsl.arrays import Floats
@@ -15,6 +15,7 @@ from fgdsl.partitions.pools import Kept, Piece
 from fgdsl.partitions.rows import Job
 from fgdsl.partitions.sites import Joint, Shared, Site, Sites
 from fgdsl.regions.gaussian.linear import Linear
+from fgdsl.regions.gaussian.plan import Plan
 from fgdsl.runtime.options import Options
 from fgdsl.tracing import Flow, Statistic
 
@@ -39,6 +40,7 @@ class Order(NamedTuple):
     rests: Mapping[str, Sites]  # by region
     start: Start | None = None
     resident: frozenset[str] = frozenset()  # the ties whose summaries have an entry for each row, and stay there
+    tol: float = 0.0  # of the partition's own loops, where they need not reach that of the run
 
 
 class Report(NamedTuple):
@@ -56,7 +58,8 @@ class Visit(Sweep):
 
     def __init__(self, share: Share, order: Order, kept: Kept | None = None, recalled: Kept | None = None) -> None:
         gridded = [axis.name for axis in share.grid]
-        problem = Problem(share.given, share.options, share.learned, share.priors, gridded, share.variational)
+        options = replace(share.options, tol=max(share.options.tol, order.tol))
+        problem = Problem(share.given, options, share.learned, share.priors, gridded, share.variational)
         for (loop, part), sites in (kept or {}).items():
             if part == "sites":
                 problem.memory[loop][part] = sites
@@ -72,6 +75,11 @@ class Visit(Sweep):
 
     def joints(self) -> dict[str, Joint]:
         return {each.key: each.joint(*solved) for each, solved in self._seeds if isinstance(each, Shared)}
+
+    def has_local_reals(self) -> bool:
+        """At the hub, where they have no elements."""
+        plans = (memory["plan"] for memory in self.memory.values() if isinstance(memory.get("plan"), Plan))
+        return any(not variable.size for plan in plans for variable in plan.form.variables)
 
     def report(self) -> Report:
         sources = self.traced | {name: belief.source for name, belief in self.beliefs.items()}
