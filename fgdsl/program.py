@@ -32,7 +32,7 @@ from fgdsl.files.text import PathLike, write_text
 from fgdsl.fitting.mixing import leaves, mixture
 from fgdsl.online import sequel
 from fgdsl.online.forecast import forecast
-from fgdsl.online.state import State, state_after
+from fgdsl.online.state import Legacy, State, state_after
 from fgdsl.partitions import pools
 from fgdsl.runtime.columns import Data
 from fgdsl.runtime.options import Options
@@ -180,18 +180,27 @@ class Origin:
             self._states = states
         return self._states
 
+    def legacy(self, posterior: Posterior) -> Legacy:
+        statements = tuple(statement.text for statement in self.program.names.statements)
+        weights = tuple(float(weight) for weight, _ in leaves(posterior))
+        return Legacy(statements, self.program.request.factorize, weights, tuple(self.states(posterior)))
+
     def predict(self, posterior: Posterior, data: Any, options: dict[str, Any]) -> Posterior:
-        query = options.pop("query", None)
-        query = query if query is None else (query,) if isinstance(query, str) else tuple(query)
-        names, request = self.program.names, Request(query=query, factorize=self.program.request.factorize, online=True)
-        data, states, weights = Data.of(data), self.states(posterior), [weight for weight, _ in leaves(posterior)]
-        if posterior.parts:  # each part draws numbers of its own
-            options["rng"] = np.random.default_rng(Options().but(options).rng)
-        parts = [following(names, request, s, data, False, options, w) for s, w in zip(states, weights, strict=True)]
-        predicted = _mixed(weights, parts) if posterior.parts else parts[0]
-        predicted.approximations = list(dict.fromkeys([*posterior.approximations, *predicted.approximations]))
-        predicted.converged &= posterior.converged
-        return predicted
+        return prediction(self.program.names, self.legacy(posterior), posterior, data, options)
+
+
+def prediction(names: Names, legacy: Legacy, posterior: Posterior, data: Any, options: dict[str, Any]) -> Posterior:
+    query = options.pop("query", None)
+    query = query if query is None else (query,) if isinstance(query, str) else tuple(query)
+    request, data = Request(query=query, factorize=legacy.factorize, online=True), Data.of(data)
+    if is_mixed := len(legacy.states) > 1:  # each part draws numbers of its own
+        options["rng"] = np.random.default_rng(Options().but(options).rng)
+    pairs = zip(legacy.states, legacy.weights, strict=True)
+    parts = [following(names, request, state, data, False, options, weight) for state, weight in pairs]
+    predicted = _mixed(legacy.weights, parts) if is_mixed else parts[0]
+    predicted.approximations = list(dict.fromkeys([*posterior.approximations, *predicted.approximations]))
+    predicted.converged &= posterior.converged
+    return predicted
 
 
 def _run_partitioned(program: Program, data: Data, options: dict[str, Any]) -> Any:
@@ -212,11 +221,11 @@ class SharedOrigin(Origin):
             raise Error(f"sample draws what the partitions share, and {min(asked)} stays with them")
         return super().sample(posterior, count, rng, shared if query is None else query)
 
-    def predict(self, posterior: Posterior, data: Any, options: dict[str, Any]) -> Posterior:
+    def legacy(self, posterior: Posterior) -> Legacy:
         rows, growth = self._partitioning("predict").rows, growth_of(self.program.compiled.model)
         if growth.axes != {rows}:
             raise Error(f"predict can only add rows along {rows} after a run on partitions; {_WITH_GAPS}")
-        return super().predict(posterior, data, options)
+        return super().legacy(posterior)
 
     def _partitioning(self, call: str) -> Partitioning:
         cut = self.program.compiled.partitioning

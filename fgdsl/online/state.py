@@ -55,6 +55,16 @@ class State:
         return next((block for block in self.blocks if isinstance(block, ChainBlock)), None)
 
 
+@dataclass(frozen=True)
+class Legacy:
+    """All that a posterior needs in order to predict."""
+
+    statements: tuple[str, ...]
+    factorize: tuple[str, ...]
+    weights: tuple[float, ...]
+    states: tuple[State, ...]  # one for each node of its grid, or just one
+
+
 RECORDS = (State, Growth, Clock, Kept, Column, GaussianBlock, DiscreteBlock, ParameterBlock, ChainBlock, Ending, Part)
 
 

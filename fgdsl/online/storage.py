@@ -24,8 +24,11 @@ _SPANS = ("Period", "Timedelta")  # of pandas
 _CONTAINERS = {"tuple": tuple, "frozenset": frozenset}
 
 
-def save(path: PathLike, kind: str, content: Any) -> None:
-    """Dataclasses in `content` are stored by their class's name, without the fields that have their defaults."""
+def save(path: PathLike, kind: str, content: Mapping[str, Any], **additions: Any) -> None:
+    """Dataclasses in `content` are stored by their class's name, without the fields that have their defaults.
+
+    `additions` are loaded as part of the content, and lie where the first readers of this version do not look.
+    """
     arrays: dict[str, Any] = {}
 
     def plain(value: Any) -> Any:
@@ -52,7 +55,9 @@ def save(path: PathLike, kind: str, content: Any) -> None:
         items = [plain(item) for item in value]
         return next(({name: items} for name, own in _CONTAINERS.items() if isinstance(value, own)), items)
 
-    document = json.dumps({"format": f"fgdsl {kind}", "version": VERSION, "content": plain(content)})
+    document = json.dumps(
+        {"format": f"fgdsl {kind}", "version": VERSION, "content": plain(content), "additions": plain(additions)}
+    )
     buffer = io.BytesIO()
     np.savez(buffer, document=np.frombuffer(document.encode(), np.uint8), **arrays)
     write_bytes(path, buffer.getvalue())
@@ -87,7 +92,7 @@ def load(path: PathLike, kind: str, records: tuple[type, ...] = ()) -> Any:
                 raise DataError(f"{path} holds an {document['format']}, not a {kind}")
             if document["version"] > VERSION:
                 raise DataError(f"{path} has format version {document['version']}; open it with a newer fgdsl")
-            return restored(document["content"])
+            return restored(document["content"]) | restored(document.get("additions", {"dict": []}))
     except OSError as error:
         raise DataError(f"cannot read {path}: {error.strerror}") from None
     except (zipfile.BadZipFile, zlib.error, KeyError, TypeError, ValueError, EOFError):
