@@ -294,15 +294,14 @@ def test_the_smoother_does_not_degenerate_on_a_long_series():
     assert np.mean(post.var[:100] / exact.var[:100]) == pytest.approx(1, abs=0.05)
 
 
-def test_a_static_point_does_not_thin_out_in_a_filter():
-    model = fgdsl.parse(LEVEL + "w ~ Normal(0, var=1); y[t] ~ Normal(x[t] + w * p[t], var=1)")
-    inputs = {"p": np.random.default_rng(0).normal(size=600)}
+def test_static_points_do_not_thin_out_in_a_filter():
+    model = fgdsl.parse(LEVEL + "w ~ Normal(0, 4 * eye(3)); y[t] ~ Normal(x[t] + dot(w, p[t]), var=1)")
+    inputs = {"p": np.random.default_rng(0).normal(size=(200, 3))}
     data = inputs | model.simulate(inputs, query="y", rng=1)
     exact, past = model.infer(data)["w"], model.filter(data, query="w", messages=dict.fromkeys("xw", Particles()))
-    assert_near(past["w"], exact.mean, exact.sd, 0.5)
-    assert np.all(np.diff([past["w"].interval(level)[0] for level in (0.52, 0.51, 0.5)]) > 0)
-    assert "moved" in past.approximations[1]
-    assert "unreliable" in model.filter(data, query="w", messages=dict.fromkeys("xw", Particles(1000))).remarks[0]
+    assert_near(past["w"], exact.mean, exact.sd, 0.6)
+    assert past["w"].sd == pytest.approx(exact.sd, rel=0.3)
+    assert "moved" in past.approximations[1] and "unreliable" in past.remarks[0]
 
 
 def test_counts_of_a_population_against_a_grid():

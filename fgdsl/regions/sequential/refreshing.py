@@ -15,8 +15,8 @@ from scipy import special
 from fgdsl.regions.sequential.components import Components
 from fgdsl.regions.sequential.timeline import Timeline
 
-THIN = 0.1  # of the particles, in the effective number of distinct values
-STRIDE = 0.3  # deviations
+THIN = 0.05  # of the particles, in the effective number of distinct values
+STRIDE = 0.5  # deviations
 _CHARTS = {
     "real": (np.positive, np.positive),
     "positive": (np.log, np.exp),
