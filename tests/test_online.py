@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from scipy import special, stats
 
 import fgdsl
 
@@ -158,6 +159,38 @@ def test_results_are_saved_whole(tmp_path):
     )
 
 
+@pytest.mark.parametrize(
+    ("text", "data", "new"),
+    [
+        (LEVEL, {"y": Y, "q": 1}, {"t": 2}),
+        (LEVEL.replace("x[t-1]", "sin(x[t-1])"), {"y": Y, "q": 0.1}, {"y": [1, None]}),
+        (
+            HMM + "; x[0] ~ Normal(0, 1); x[t] ~ Normal(s[t] * x[t-1], 1); z[t] ~ Normal(x[t], 1)",
+            {"A": A, "z": Y},
+            {"t": 2},
+        ),
+        ("x[0] ~ Normal(0, 1); x[t] ~ Normal(sin(x[t-1]), 1); y[t] ~ Poisson(exp(x[t]))", {"y": [1, 0, 4]}, {"t": 2}),
+        (
+            "v ~ Gamma(shape=3, rate=2); u[j] ~ Normal(0, v); y[i] ~ Normal(u[g[i]], 1)",
+            {"g": GROUP, "y": Y},
+            {"g": ["z"]},
+        ),
+    ],
+)
+def test_a_loaded_result_predicts(text, data, new, tmp_path):
+    posterior = fgdsl.parse(text).infer(data)
+    posterior.save(tmp_path / "result")
+    fgdsl.load_result(tmp_path / "result").save(tmp_path / "again")
+    assert str(fgdsl.load_result(tmp_path / "again").predict(new)) == str(posterior.predict(new))
+
+
+def test_a_loaded_result_says_why_it_cannot_predict(tmp_path):
+    fgdsl.parse(LEVEL + "; d[t] = x[t] - x[0]").infer({"y": Y, "q": 1}).save(tmp_path / "result")
+    for path, words in ((tmp_path / "result", "not kept"), (Path(__file__).parent / "stored/result-1.fgr", "earlier")):
+        with pytest.raises(fgdsl.Error, match=words):
+            fgdsl.load_result(path).predict({"t": 1})
+
+
 def test_files_of_format_1_still_open():
     stored = Path(__file__).parent / "stored"
     model = fgdsl.parse(LEVEL)
@@ -176,3 +209,48 @@ def test_other_files_are_refused(tmp_path):
             fgdsl.load_result(tmp_path / name)
     with pytest.raises(fgdsl.DataError, match="another model"):
         fgdsl.parse(HMM).stream(resume=tmp_path / "stream")
+
+
+def test_the_classes_of_a_few_new_rows_are_exact():
+    model = fgdsl.parse("w ~ Beta(1, 1); p[k, f] ~ Beta(1, 1); c[i] ~ Bernoulli(w); y[i, f] ~ Bernoulli(p[c[i], f])")
+    posterior = model.infer({"y": [[1, 1], [1, 0], [0, 0], [0, 1]], "c": [1, 1, 0, 0]})
+    predicted = posterior.predict({"y": [[1, 1]]})
+    assert (predicted["c"].mean[0], predicted.log_evidence) == pytest.approx((3 / 4, np.log(1 / 4)))
+    assert predicted.sample(2000)["c"].mean() == pytest.approx(3 / 4, abs=0.04)
+
+    model = fgdsl.parse("m[k] ~ Normal(0, 9); c[i] ~ Bernoulli(0.5); y[i] ~ Normal(m[c[i]], 1)")
+    y, new = [-1, -0.5, 0.8, 1.2], [1.0, -0.3]
+    weights = np.zeros((2, 2))
+    for classes in np.ndindex(2, 2):
+        c = np.array([0, 0, 1, 1, *classes])
+        weights[classes] = stats.multivariate_normal(cov=9 * (c[:, None] == c) + np.eye(6)).pdf(y + new)
+    predicted = model.infer({"y": y, "c": [0, 0, 1, 1]}).predict({"y": new})
+    assert predicted["c"].mean == pytest.approx([weights[1].sum(), weights[:, 1].sum()] / weights.sum())
+
+
+def test_a_deviation_that_left_its_family_is_carried():
+    model = fgdsl.parse("s ~ Gamma(shape=2, rate=1); y[i] ~ Normal(0, sd=s)")
+    s = np.linspace(0.01, 6, 3000)
+    weights = stats.gamma.pdf(s, 2) * stats.norm.pdf(Y[:, None], 0, s).prod(axis=0)
+    predicted = model.infer({"y": Y}, factorize="s").predict({"i": 1})
+    assert predicted["y"].var == pytest.approx([weights @ s**2 / weights.sum()], rel=0.01)
+
+
+def test_a_curve_with_a_bent_ridge_is_predicted_along_its_tangent():
+    """The data stops short of the upper plateau. Given the slope and the centre, the two plateaus are Gaussian."""
+    curve = "b[0] + (b[1] - b[0]) / (1 + exp(-b[2] * (x[i] - b[3])))"
+    model = fgdsl.parse(f"b ~ Normal([0, 3, 1, 0], [9, 9, 0.25, 4]); y[i] ~ Normal({curve}, sd=0.02)")
+    x, new = np.linspace(-4, 0, 12), np.array([-3, -0.5, 0])
+    y = 1 + 3 * special.expit(x - 0.8) + 0.02 * Y
+    slope, centre = (each.reshape(-1, 1) for each in np.meshgrid(np.linspace(0.3, 2, 200), np.linspace(-2, 6, 200)))
+    old, ahead = (special.expit((slope * (each - centre))[..., None] * [-1, 1]) for each in (x, new))
+    cov, pull = np.linalg.inv(old.mT @ old / 4e-4 + np.eye(2) / 9), y @ old / 4e-4 + [0, 1 / 3]
+    plateaus = np.matvec(cov, pull)
+    logs = (np.vecdot(plateaus, pull) + np.linalg.slogdet(cov)[1]) / 2 - (2 * (slope - 1) ** 2 + centre**2 / 8)[:, 0]
+    weights, means = special.softmax(logs), np.matvec(ahead, plateaus)
+    sd = np.sqrt(weights @ (means**2 + np.vecdot(ahead @ cov, ahead)) - (weights @ means) ** 2 + 4e-4)
+    predicted = model.infer({"x": x, "y": y}).predict({"x": new})["y"]
+    assert predicted.mean == pytest.approx(weights @ means, abs=0.005) and predicted.sd == pytest.approx(sd, rel=0.05)
+    np.testing.assert_allclose(
+        model.infer({"x": [*x, *new], "y": [*y, None, None, None]})["y"].sd[12:], predicted.sd, rtol=1e-3
+    )

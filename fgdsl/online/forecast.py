@@ -17,7 +17,7 @@ from fgdsl.compiler.semantics.names import Names
 from fgdsl.compiler.semantics.request import Sequel
 from fgdsl.compiler.semantics.signature import signature_of
 from fgdsl.compiler.semantics.statements import type_model
-from fgdsl.errors import DataError, Error, ModelError
+from fgdsl.errors import Error, ModelError
 from fgdsl.online.chains import affordable
 from fgdsl.online.sequel import appended, axes_after, cut, refuse_growth, within_batch
 from fgdsl.online.state import State
@@ -53,10 +53,8 @@ def forecast(
         set().union(*axes.values()),
     )
     interface.axes = axes_after(interface, state, data, new, carried)
-    try:
+    with within_batch(state):
         arrays, lengths = interface.bind(data)
-    except DataError as error:
-        raise DataError(within_batch(str(error), state)) from None
     refuse_growth([axis for axis in sorted(state.kept.keys() & carried) if lengths.of(axis) != state.kept[axis].length])
     size = sum(math.prod(lengths.of(dim.root.name) for dim in each.dims) for each in model.variables.values())
     future = Future(block.ending, interface.function, arrays, lengths, size)

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import copy
-import re
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from fgdsl.compiler.driver import Compiled
+from fgdsl.compiler.graph.nodes import Table, Tie
 from fgdsl.compiler.semantics.names import Names
 from fgdsl.compiler.semantics.request import Request, Sequel
 from fgdsl.compiler.semantics.signature import Signature, signature_of
 from fgdsl.compiler.syntax.tree import Subscript, split
-from fgdsl.errors import DataError, ModelError
-from fgdsl.online.blocks import INFER_AGAIN, Past
+from fgdsl.errors import DataError, ModelError, Place
+from fgdsl.online.blocks import INFER_AGAIN, ParameterBlock, Past
 from fgdsl.online.clock import Clock
 from fgdsl.online.state import State
 from fgdsl.rules.predict import Estimate
@@ -25,6 +28,8 @@ from fgdsl.runtime.columns import Column, Data
 from fgdsl.runtime.fields import Positions
 from fgdsl.runtime.interface import Interface
 from fgdsl.runtime.results import Discrete, Posterior, Real
+
+MOST_STATES = 64  # joint ones of the rows of a prediction, for each of which the rest is solved
 
 Compile = Callable[[Names, Signature, Request], Any]  # gives a program
 
@@ -41,7 +46,8 @@ def go_on(
     """The posterior of the new data, with its program, that data behind the old window, and the clocks advanced."""
     growth, (new, data, moved) = state.growth, appended(names, state, new)
     blocks, given = tuple(block.names for block in state.blocks), frozenset(new.names.keys() & names.definitions.keys())
-    sequel = Sequel(growth.rows, growth.time, growth.window, blocks, (), given, constrains)
+    general = frozenset(b.names[0] for b in state.blocks if isinstance(b, ParameterBlock) and not b.is_conjugate)
+    sequel = Sequel(growth.rows, growth.time, growth.window, blocks, (), given, constrains, state.curved, general)
     signature = signature_of(names, data)
     if state.chain:
         if not state.chain.goes_on:
@@ -59,18 +65,37 @@ def go_on(
         for name in (n for n, own in carried.items() if growth.time in own and any(g[0] in own for g in grown)):
             raise DataError(f"{name} cannot gain series as its chain goes on; list them all at the start")
         program = compiled(names, signature, replace(request, sequel=replace(sequel, grown=grown)))
-    interface = copy.copy(program.interface)
-    interface.axes, interface.options = axes, replace(interface.options, past=Past(state.blocks))
-    try:
-        posterior = interface(data, **options)
-    except DataError as error:
-        raise DataError(within_batch(str(error), state)) from None
+
+    def run(program: Any) -> Posterior:
+        interface = copy.copy(program.interface)
+        interface.axes, interface.options = axes, replace(interface.options, past=Past(state.blocks))
+        with within_batch(state):
+            return interface(data, **options)
+
+    posterior = run(program)
+    if not (constrains or request.factorize) and (few := _few_states(program.compiled, posterior, growth.rows)):
+        with suppress(ModelError):
+            program = compiled(names, signature, replace(program.request, enumerated=few))
+        posterior = run(program)
+    posterior.observed = [name for name in posterior.observed if name in given]
     posterior.normalised = True
     if inexact := [name for block in state.blocks if not block.is_exact for name in block.names]:
         posterior.approximations.append(f"{', '.join(inexact)}: carried over without all dependence between elements.")
     for axis, (_, along) in moved.items():
         posterior.answers = {name: cut(each, growth.window_of(axis), along) for name, each in posterior.items()}
     return posterior, program, data, replace(state, clocks={axis: clock for axis, (clock, _) in moved.items()})
+
+
+def _few_states(compiled: Compiled, posterior: Posterior, rows: tuple[str, ...]) -> tuple[str, ...]:
+    """The new rows' states that variational messages made too certain, if they are few enough to be summed out."""
+    nodes = (node for _, node in compiled.graph.nodes(data="factor"))
+    cut = (node for node in nodes if isinstance(node, Tie) or (isinstance(node, Table) and node.is_cut))
+    read = {name for node in cut for port in node.ports for name in port.variables} & compiled.unknowns.discrete
+    variables = [compiled.model.variables[name] for name in sorted(read & compiled.unknowns.fitted)]
+    if any(v.observed or v.name not in posterior or not v.dims or v.dims[0].root.name not in rows for v in variables):
+        return ()
+    bits = sum(math.prod(posterior[v.name].shape) * math.log2(len(posterior[v.name].states)) for v in variables)
+    return tuple(v.name for v in variables) if 0 < bits <= math.log2(MOST_STATES) else ()
 
 
 def refuse_growth(axes: list[str]) -> None:
@@ -201,16 +226,18 @@ def _labels(state: State, new: Data, axis: str) -> list[Any] | None:
     return next(iter(indexes), None)
 
 
-def within_batch(message: str, state: State) -> str:
-    """With the elements that it names counted from the start of the new data."""
+@contextmanager
+def within_batch(state: State) -> Iterator[None]:
+    """The elements that an error names are counted from the start of the new data."""
 
-    def counted(found: re.Match[str]) -> str:
-        axes, places = state.along.get(found[1], ()), found[2].split(", ")
-        for number, axis in enumerate(axes[: len(places)]):
-            places[number] = str(int(places[number]) - state.growth.window_of(axis))
-        return f"{found[1]}[{', '.join(places)}]"
+    def counted(place: Place) -> Place:
+        windows = map(state.growth.window_of, state.along.get(place.name, ()))
+        return Place(place.name, tuple(n - next(windows, 0) for n in place.position))
 
-    return re.sub(r"(\w+)\[(\d+(?:, \d+)*)\]", counted, message)
+    try:
+        yield
+    except DataError as error:
+        raise error.moved(counted) from None
 
 
 def _behind(old: Column, new: Column, axis: int, name: str) -> Column:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fgdsl.arrays import Array, Floats, Integers, Mask, first, largest, smallest
-from fgdsl.errors import DataError, element
+from fgdsl.errors import DataError, Place
 from fgdsl.tracing import Traced
 
 ROUNDING = 2.5e-3  # how far the probabilities of a published table may miss a sum of 1
@@ -33,7 +33,7 @@ def refuse(bad: Mask, values: Any, name: str, expected: str) -> None:
         position = first(bad)
         value = np.asarray(values)[position]
         shown = f"{value:g}" if isinstance(value, np.number) else repr(value)
-        raise DataError(f"{element(name, position)} is {shown}, but it must be {expected}")
+        raise DataError(Place(name, position), f" is {shown}, but it must be {expected}")
 
 
 def require(check: str, value: Any, name: str) -> Any:
@@ -87,7 +87,7 @@ def _simplex(value: Floats, name: str) -> Floats:
     totals = np.add.reduce(value, -1, keepdims=True)
     if max(largest(totals) - 1, 1 - smallest(totals)) > ROUNDING and totals.size:
         place = first(np.abs(totals[..., 0] - 1) > ROUNDING)
-        raise DataError(f"the probabilities in {element(name, place)} sum to {totals[place][0]:g}, not to 1")
+        raise DataError("the probabilities in ", Place(name, place), f" sum to {totals[place][0]:g}, not to 1")
     return value / totals
 
 
@@ -103,8 +103,8 @@ def _covariance(value: Floats, name: str, definite: bool = False) -> Floats:
         *batch, row, column = position = first(skew > _SYMMETRY)
         mirror = (*batch, column, row)
         raise DataError(
-            f"{name} is not symmetric: {element(name, position)} is {value[position]:g} "
-            f"but {element(name, mirror)} is {value[mirror]:g}"
+            *(f"{name} is not symmetric: ", Place(name, position), f" is {value[position]:g} "),
+            *("but ", Place(name, mirror), f" is {value[mirror]:g}"),
         )
     diagonal = np.arange(value.shape[-1])
     correlation[..., diagonal, diagonal] += np.where(variances > 0, 0 if definite else 1e-9 * len(diagonal), 1e-300)
@@ -112,8 +112,8 @@ def _covariance(value: Floats, name: str, definite: bool = False) -> Floats:
         np.linalg.cholesky(correlation)
     except np.linalg.LinAlgError:
         least = np.linalg.eigvalsh(correlation)[..., 0]
-        place = element(name, first(least == least.min()))
-        raise DataError(f"{place} is not positive {'definite' if definite else 'semi-definite'}") from None
+        place = Place(name, first(least == least.min()))
+        raise DataError(place, f" is not positive {'definite' if definite else 'semi-definite'}") from None
     return (value + value.mT) / 2 if skew.any() else value
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fgdsl.arrays import Array, Floats, Integers, Mask, first
-from fgdsl.errors import DataError, element
+from fgdsl.errors import DataError, Place, element
 from fgdsl.runtime.axes import Extent, Lengths, whole
 from fgdsl.runtime.checks import refuse
 from fgdsl.runtime.columns import Column
@@ -42,8 +42,8 @@ class Field:
 
     def _complete(self, column: Column) -> None:
         if column.missing.any():
-            place = element(self.name, first(column.missing))
-            raise DataError(f"{place} is missing (NaN), but {self.name} is an input; only observations may have gaps")
+            place = Place(self.name, first(column.missing))
+            raise DataError(place, f" is missing (NaN), but {self.name} is an input; only observations may have gaps")
 
     def _positions(self, values: Array, into: Extent, missing: Mask | bool = False, start: int = 0) -> Integers:
         """Whole numbers from `start` up, as positions along an axis; -1 where `missing`."""
