@@ -38,9 +38,11 @@ def save(path: PathLike, kind: str, content: Mapping[str, Any], **additions: Any
         if isinstance(value, np.ndarray):
             return {"objects": plain(value.ravel().tolist()), "shape": value.shape}
         if is_dataclass(value):
-            own = ((field.name, getattr(value, field.name), field.default) for field in fields(value))
+            entries = ((field.name, getattr(value, field.name), field.default) for field in fields(value))
             kept = {
-                name: plain(item) for name, item, default in own if type(item) is not type(default) or item != default
+                name: plain(item)
+                for name, item, default in entries
+                if type(item) is not type(default) or item != default
             }
             return {"record": type(value).__name__, "fields": kept}
         if isinstance(value, Mapping):
