@@ -14,6 +14,7 @@ from fgdsl.compiler.semantics.signature import signature_of
 from fgdsl.errors import DataError, ModelError, OptionError
 from fgdsl.files.text import PathLike
 from fgdsl.fitting.mixing import leaves
+from fgdsl.message_types import Mixture, Particles
 from fgdsl.online import storage
 from fgdsl.online.moments import Batch, arranged, bare
 from fgdsl.online.sequel import as_rows
@@ -37,6 +38,8 @@ class Stream:
             raise OptionError(
                 f"a stream takes factorize, messages, resume, {', '.join(_OPTIONS)}, and not {name}{hint}"
             )
+        if not all(isinstance(kind, Mixture | Particles) for _, kind in request.messages):
+            raise OptionError("a stream's messages can be only fgdsl.Mixture() or fgdsl.Particles()")
         Options().but(dict(options))
         self._names, self._request, self._options = names, request, dict(options)
         self._constants = {name: constants[name] for name in constants.names}
@@ -81,11 +84,7 @@ class Stream:
         origin: Any = posterior.origin
         state = origin.states(posterior)[0]
         if posterior.parts:
-            names = " and ".join(next(leaves(posterior))[1].node)
-            hint = f"Give {names} in the constants, or keep the data and call infer on all of it."
-            raise ModelError(
-                f"this model needs a run for each value of {names}, which a stream cannot carry", hint=hint
-            )
+            _refuse_parts(list(next(leaves(posterior))[1].node), state.growth.time is not None)
         for name in self._constants.keys() & state.along.keys():
             is_observed_again = before is None and name in batch and name in self._names.definitions
             if is_observed_again or not state.growth.axes.isdisjoint(state.along[name]):
@@ -132,3 +131,16 @@ class Stream:
 
     def _text(self) -> list[str]:
         return sorted("".join(statement.text.split()) for statement in self._names.statements)
+
+
+def _refuse_parts(names: list[str], has_chain: bool) -> None:
+    """A grid that suits the first batch is too coarse for later ones, and to refine it takes the old data."""
+    listed, drawn = " and ".join(names), ", ".join(f'"{name}": fgdsl.Particles()' for name in names)
+    ways = [
+        f"Give {listed} in the constants, for example as infer finds on a first stretch of the data.",
+        *[f"Or carry it as particles, by messages={{{drawn}}}."] * has_chain,
+        f"Or try factorize={names}: variational messages can be carried, but are too certain.",
+        "Or keep the data, and call infer on all of it.",
+    ]
+    message = f"this model needs a run for each value of {listed}, which a stream cannot carry"
+    raise ModelError(message, hint="\n".join(ways))

@@ -118,6 +118,20 @@ def test_the_state_does_not_grow(name, tmp_path):
     assert sizes[1] < sizes[0] + 50
 
 
+def test_a_scalar_that_needs_a_grid_streams_as_the_refusal_says():
+    model = fgdsl.parse(
+        "q ~ Gamma(shape=2, rate=2); x[0] ~ Normal(0, 9); x[t] ~ Normal(x[t-1], q); y[t] ~ Normal(x[t], 1)"
+    )
+    with pytest.raises(fgdsl.ModelError, match='"q": fgdsl'):
+        model.stream().update({"y": Y})
+    with pytest.raises(fgdsl.OptionError, match="only"):
+        model.stream(messages={"q": fgdsl.Point()})
+    stream, whole = model.stream(messages={"q": Particles()}), model.infer({"y": Y})
+    now = [stream.update({"y": batch}) for batch in np.split(Y, 3)][-1]["q"]
+    assert (now.mean, now.sd) == pytest.approx((whole["q"].mean, whole["q"].sd), rel=0.03)
+    assert stream.log_evidence == pytest.approx(whole.log_evidence, abs=0.03)
+
+
 def test_a_chain_that_data_subscripts_is_refused():
     model = fgdsl.parse("x[0] ~ Normal(0, 1); x[t] ~ Normal(tanh(x[t-1]), 1); y[n] ~ Normal(x[day[n]], 1)")
     with pytest.raises(fgdsl.ModelError, match="keep all of x"):

@@ -27,6 +27,8 @@ def chain_block(
 ) -> ChainBlock:
     """The run's last belief. Where that lacks something that new rows need, draws of the whole chain stand in."""
     ((plan, run),) = posterior.regions
+    if plan.timeline.past.parts:  # it holds all that the run before it did
+        return ChainBlock.of(run.ending(growth.window), True)
     needed = [name for name in _needed(model, growth) if name not in known]
     held = {variable.name for variable in plan.timeline.variables if variable.held and plan.timeline.holds}
     missing = [name for name in needed if name not in held and name not in model.abbreviations]

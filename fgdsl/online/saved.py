@@ -7,8 +7,6 @@ from functools import lru_cache
 from importlib import import_module
 from typing import Any
 
-import numpy as np
-
 from fgdsl.compiler.semantics.names import Names, resolve
 from fgdsl.compiler.syntax import parser
 from fgdsl.errors import Error
@@ -44,7 +42,7 @@ def save_result(result: Posterior | Mode, path: PathLike) -> None:
     }
     if isinstance(result, Mode):
         content |= {
-            "values": {name: np.asarray(value) for name, value in result.items()},
+            "values": result.answers,
             "axes": result.axes,
             "log_joint": result.log_joint,
             "max_marginals": result.max_marginals,
@@ -101,7 +99,7 @@ def _plain(belief: Real | Discrete) -> dict[str, Any]:
     own = (
         {"arrays": belief.plain(), "vector": belief.vector}
         if isinstance(belief, Real)
-        else {"probs": np.asarray(belief.probs), "states": belief.states}
+        else {"probs": belief.probs, "states": belief.states}
     )
     return own | {"along": belief.along, "r_hat": belief.r_hat, "ess": belief.ess}
 

@@ -32,6 +32,7 @@ def save(path: PathLike, kind: str, content: Mapping[str, Any], **additions: Any
     arrays: dict[str, Any] = {}
 
     def plain(value: Any) -> Any:
+        value = np.asarray(value) if hasattr(value, "compute") else value  # of Dask
         if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
             arrays[name := f"array{len(arrays)}"] = value
             return {"array" if isinstance(value, np.ndarray) else "scalar": name}
