@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 import numba
 from numba.core import codegen, compiler, event
+from numba.extending import intrinsic
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -66,6 +67,12 @@ def nested(function: Callable[..., Any], *, merged: bool = False) -> Any:
 def fused(function: Callable[..., Any]) -> Any:
     """A nested kernel whose machine code is merged into its callers'."""
     return nested(function, merged=True)
+
+
+@intrinsic
+def short_loops(typing: Any) -> Any:
+    """Called in a kernel, it keeps LLVM from unrolling and vectorising there, which takes long to compile."""
+    return numba.types.none(), lambda context, builder, *_: builder.function.attributes.add("optsize")
 
 
 def _compiled(function: Callable[..., Any], cache: bool = False, **options: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fgdsl.arrays import Array, Floats, Integers, Mask
-from fgdsl.kernels import borrowing, nested
+from fgdsl.kernels import borrowing, nested, short_loops
 from fgdsl.regions.discrete.form import NEVER, Form, Scope, Unsuitable, flattened, starts_of
 from fgdsl.regions.discrete.junction.elimination import OVERHEAD, best_order
 
@@ -147,6 +147,7 @@ def _assign(
     taker: Integers,
 ) -> None:
     """Give each factor and message to the first of its nodes to go, and put each separator in that order."""
+    short_loops()
     for factor in range(len(starts) - 1):
         earliest = len(step)
         for node in nodes[starts[factor] : starts[factor + 1]]:
@@ -172,6 +173,7 @@ def _group(taker: Integers, free: Integers, inputs: Integers) -> None:
 def _measure(
     starts: Integers, members: Integers, own: Integers, sizes: Integers, entries: Floats, messages: Integers
 ) -> None:
+    short_loops()
     for clique in range(len(own)):
         entries[clique] = messages[clique] = 1
         for i in range(starts[clique], starts[clique + 1]):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fgdsl.arrays import Array, Integers
-from fgdsl.kernels import borrowing, nested
+from fgdsl.kernels import borrowing, nested, short_loops
 
 # Which node goes next: the smallest separator; the same among the nodes next to those gone; the fewest new edges.
 SMALLEST, SWEEP, FEWEST = 0, 1, 2
@@ -84,6 +84,7 @@ def _slot(edges: Integers, a: int, b: int) -> tuple[int, int]:
 @nested
 def _join(nodes: Array, arcs: Array, edges: Integers, group: Integers) -> bool:
     """Join every two nodes of `group`, but for those with one state. False if the graph is full."""
+    short_loops()
     for i in range(len(group)):
         for j in range(i):
             a, b = group[i], group[j]
@@ -118,6 +119,7 @@ def _missing_edges(nodes: Array, arcs: Array, edges: Integers, node: int) -> int
 
 @nested
 def _enqueue(nodes: Array, arcs: Array, edges: Integers, queue: Array, rule: int, node: int) -> None:
+    short_loops()
     score = nodes[node, AROUND]
     if score >= HEAVY:
         score = LAST
@@ -155,6 +157,7 @@ def _eliminate(
     bounds: Integers,
     members: Integers,
 ) -> tuple[int, float]:
+    short_loops()
     nodes, arcs, edges, queue = graph
     for factor in range(len(starts) - 1):
         if not _join(nodes, arcs, edges, scopes[starts[factor] : starts[factor + 1]]):

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fgdsl.arrays import Floats, Integers
-from fgdsl.kernels import borrowing, fused, nested
+from fgdsl.kernels import borrowing, fused, nested, short_loops
 from fgdsl.regions.discrete.junction.cliques import Factors, Tree
 from fgdsl.regions.discrete.references import refer
 from fgdsl.regions.discrete.semiring import FINE, LOG, MAX, NEGLIGIBLE, SCALED, UNDERFLOW
@@ -299,6 +299,7 @@ def _offer(mode: int, weight: float, total: float, uniform: float) -> tuple[bool
 @nested
 def _choose(mode: int, clique: Integers, table: Floats, work: Work, choices: Choices, copy: int) -> None:
     """Give the clique's own node a state in each configuration, given the states chosen for the separator."""
+    short_loops()
     nodes, places, zero = work.nodes, work.places, 0.0 if mode == SCALED else -np.inf
     states, (totals, waiting, behind) = choices.states[copy], (choices.totals, choices.waiting, choices.behind)
     own, uniforms = states[clique[0]], choices.uniforms[copy, clique[0]]

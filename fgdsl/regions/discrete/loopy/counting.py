@@ -13,7 +13,7 @@ from math import exp, inf, log
 import numpy as np
 
 from fgdsl.arrays import Floats
-from fgdsl.kernels import nested
+from fgdsl.kernels import nested, short_loops
 from fgdsl.regions.discrete.semiring import NEGLIGIBLE, plus_logs
 
 VANISHING = -750.0  # a log probability that is 0 as a double; such a count needs only to stay possible
@@ -30,6 +30,7 @@ def count_messages(bits: int, table: Floats, place: int, up: Floats, down: Float
 
     The log weight of k ones is `table[place + k]`.
     """
+    short_loops()
     most = bits
     while most > 0 and table[place + most] == -inf:
         most -= 1
@@ -64,6 +65,7 @@ def _pass_level(
     weight: float,
 ) -> None:
     """Join each two stretches of `width` bits, or send the pair's message down to both. `weight` is the total."""
+    short_loops()
     for first in range(0, bits, 2 * width):
         left, right, both = level + 2 * first, level + 2 * (first + width), level + 2 * (first + bits)
         size, best = min(2 * width, bits - first), 0

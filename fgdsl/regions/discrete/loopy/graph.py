@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fgdsl.arrays import MEMORY_LIMIT, Integers, Mask
-from fgdsl.kernels import borrowing
+from fgdsl.kernels import borrowing, short_loops
 from fgdsl.regions.discrete.form import Checks, Counts, Form, flattened, starts_of
 
 EXTRA_NODES = 2  # that a factor may gain by merging
@@ -147,6 +147,7 @@ def _find_hosts(
 
     `latest` and `links` chain each node's factors, as (factor, previous link).
     """
+    short_loops()
     used, budget = 0, MEMORY_LIMIT // 64  # entries of merged tables
     for member in range(len(hosts)):
         own_entries, busiest = 1, nodes[starts[member]]

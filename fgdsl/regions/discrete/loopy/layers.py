@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fgdsl.arrays import Array, Integers
-from fgdsl.kernels import borrowing
+from fgdsl.kernels import borrowing, short_loops
 from fgdsl.regions.discrete.form import starts_of
 from fgdsl.regions.discrete.loopy.graph import Graph
 
@@ -61,6 +61,7 @@ def _levels(starts: Integers, nodes: Integers, pairs: int, levels: Integers, lat
 
     Each tile of pairs comes after the one before, so that a lattice's layers do not stride over all of memory.
     """
+    short_loops()
     tile, floor, deepest = max(4096, int(TILE * sqrt(pairs))), 0, 0
     for factor in range(len(levels)):
         floor = deepest if factor % tile == 0 and factor < pairs else floor

@@ -11,7 +11,7 @@ from math import exp, inf
 import numpy as np
 
 from fgdsl.arrays import Floats, Integers
-from fgdsl.kernels import borrowing, nested
+from fgdsl.kernels import borrowing, nested, short_loops
 from fgdsl.regions.discrete.form import Impossible
 from fgdsl.regions.discrete.loopy.counting import workspace
 from fgdsl.regions.discrete.loopy.graph import Wiring
@@ -46,7 +46,8 @@ class Logs:
         stacks = np.empty((2, width + 2 * wiring.entries.max(initial=0)))
         self.scratch = Scratch(*np.empty((3, width)), *stacks)
         bits = [len(counts.log_weights) for counts in weights.form.counts]
-        self.tree = workspace(max(bits)) if bits else None  # with None, the code for counts is not compiled
+        self.tree = workspace(max(bits)) if bits else None
+        self.flips = np.empty(width) if self.graph.check_count else None
         self._shifts = np.zeros(count)
         self._check(*_refresh(wiring, self.copies, 0, count, self.probs, self._shifts))
 
@@ -57,7 +58,15 @@ class Logs:
         return self
 
     def sweep(self, active: Integers, progress: Progress, last: int) -> None:
-        numbers = self.graph.wiring, self.copies, self.scratch, self.tree, self.graph.schedule, self.maximise
+        numbers = (
+            self.graph.wiring,
+            self.copies,
+            self.scratch,
+            self.tree,
+            self.flips,
+            self.graph.schedule,
+            self.maximise,
+        )
         self._check(*_sweep(*numbers, active, progress, last, self.probs, self._shifts))
 
     def _check(self, c: int, dead: int) -> None:
@@ -84,7 +93,7 @@ class Logs:
         """Each copy's Σ log Z(factor) + Σ (1 − degree) log Z(node)."""
         wiring = self.graph.wiring
         factors = np.empty(len(self.probs))
-        _factor_terms(wiring, self.copies, self.scratch, self.tree, self.maximise, factors)
+        _factor_terms(wiring, self.copies, self.scratch, self.tree, self.flips, self.maximise, factors)
         if (factors == -inf).any():
             raise Impossible(int(self.weights.copies[factors.argmin()]))
         peaks = np.maximum.reduceat(self.probs, wiring.offsets[:-1], axis=1)  # 1 / Z(node)
@@ -95,6 +104,7 @@ class Logs:
 def _exponentiate(
     logs: Floats, places: Integers, entries: Integers, plain: Floats, peaks: Floats, spreads: Floats
 ) -> None:
+    short_loops()
     for c in range(len(places)):
         for table in range(len(entries)):
             first, peak, least = places[c, table], -inf, inf
@@ -115,6 +125,7 @@ def _sweep(
     copies: Copy,
     scratch: Scratch,
     tree: Floats | None,
+    flips: Floats | None,
     schedule: Integers,
     maximise: bool,
     active: Integers,
@@ -124,12 +135,13 @@ def _sweep(
     shifts: Floats,
 ) -> tuple[int, int]:
     """Ends as `_refresh` does."""
+    short_loops()
     graph, room = refer(wiring), refer(scratch)
     for c in active:
         copy = refer(select(copies, c))
         while progress.iterations[c] < last:
             for factor in schedule:
-                propose(graph, copy, room, tree, factor, maximise)
+                propose(graph, copy, room, tree, flips, factor, maximise)
                 _accept(graph, copy, scratch.fresh, factor, progress.damping[c])
             _, dead = _refresh(wiring, copies, c, c + 1, probs, shifts)
             if dead >= 0:
@@ -142,6 +154,7 @@ def _sweep(
 @nested
 def _accept(wiring: Wiring, copy: Copy, fresh: Floats, factor: int, damping: float) -> None:
     """Put a factor's new messages in place of its old ones, and into its nodes' beliefs."""
+    short_loops()
     slots, messages, finite, zeros = wiring.slots, copy.messages, copy.finite, copy.zeros
     base = slots[wiring.starts[factor]]
     for edge in range(wiring.starts[factor], wiring.starts[factor + 1]):
@@ -163,6 +176,7 @@ def _refresh(wiring: Wiring, copies: Copy, start: int, stop: int, all_probs: Flo
 
     Stops at a copy and node with no state left; the node is otherwise -1.
     """
+    short_loops()
     for c in range(start, stop):
         copy, probs, shifts[c] = select(copies, c), all_probs[c], 0.0
         finite, zeros, offsets = copy.finite, copy.zeros, wiring.offsets
@@ -192,16 +206,23 @@ def _refresh(wiring: Wiring, copies: Copy, start: int, stop: int, all_probs: Flo
 
 @borrowing
 def _factor_terms(
-    wiring: Wiring, copies: Copy, scratch: Scratch, tree: Floats | None, maximise: bool, totals: Floats
+    wiring: Wiring,
+    copies: Copy,
+    scratch: Scratch,
+    tree: Floats | None,
+    flips: Floats | None,
+    maximise: bool,
+    totals: Floats,
 ) -> None:
     """Σ log Z(factor), each from the factor's first cavity and new message."""
+    short_loops()
     cavity, fresh, graph, room = scratch.cavity, scratch.fresh, refer(wiring), refer(scratch)
     for c in range(len(totals)):
         copy, total = select(copies, c), 0.0
         numbers = refer(copy)
         for factor in range(len(wiring.starts) - 1):
             first, last, term = wiring.starts[factor], wiring.starts[factor + 1], -inf
-            scale = propose(graph, numbers, room, tree, factor, maximise)
+            scale = propose(graph, numbers, room, tree, flips, factor, maximise)
             for state in range(wiring.slots[first + 1] - wiring.slots[first]):
                 term = plus_logs(term, cavity[state] + fresh[state], False)
             if factor >= len(copy.places) + len(copy.odd):  # a count's weight is all in its scale

@@ -7,7 +7,7 @@ from math import inf
 import numpy as np
 
 from fgdsl.arrays import Floats, Integers
-from fgdsl.kernels import borrowing
+from fgdsl.kernels import borrowing, short_loops
 from fgdsl.regions.discrete.form import Impossible
 from fgdsl.regions.discrete.loopy.graph import Wiring
 from fgdsl.regions.discrete.loopy.logs import Logs
@@ -25,7 +25,7 @@ def search(logs: Logs, c: int) -> Integers | None:
     trail, updated = np.empty((len(zeros) + 1, 3), np.intp), np.zeros(len(graph.wiring.starts), np.intp)
     work = states, marks, trail, updated, np.empty(graph.sizes.max())
     plan = *graph.neighbours, _decision_order(logs, c), SEARCH_UPDATES + SEARCH_SWEEPS * len(graph.wiring.nodes)
-    outcome = _search(graph.wiring, logs.copies, c, logs.scratch, logs.tree, *plan, logs.maximise, *work)
+    outcome = _search(graph.wiring, logs.copies, c, logs.scratch, logs.tree, logs.flips, *plan, logs.maximise, *work)
     logs.zeros[c] = zeros
     if outcome == EXHAUSTED:
         raise Impossible(int(logs.weights.copies[c]))
@@ -51,6 +51,7 @@ def _search(
     c: int,
     scratch: Scratch,
     tree: Floats | None,
+    flips: Floats | None,
     node_starts: Integers,
     factors: Integers,
     order: Integers,
@@ -67,6 +68,7 @@ def _search(
     A state is ruled out by adding to `copy.zeros`. `trail` lists these as (node, state, time), for following up and
     undoing. `updated` has the time at which each factor last saw its nodes.
     """
+    short_loops()
     copy = select(copies, c)
     offsets, zeros, graph, numbers, room = wiring.offsets, copy.zeros, refer(wiring), refer(copy), refer(scratch)
     depth = done = length = time = 0
@@ -86,7 +88,7 @@ def _search(
                 continue
             updated[factors[k]] = time = time + 1
             budget -= 1 + (wiring.starts[factors[k] + 1] - wiring.starts[factors[k]]) // 8
-            propose(graph, numbers, room, tree, factors[k], maximise)
+            propose(graph, numbers, room, tree, flips, factors[k], maximise)
             for edge in range(wiring.starts[factors[k]], wiring.starts[factors[k] + 1]):
                 other, slot = wiring.nodes[edge], wiring.slots[edge] - wiring.slots[wiring.starts[factors[k]]]
                 alive = False

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fgdsl.arrays import Array, Floats, Integers
-from fgdsl.kernels import fused, nested
+from fgdsl.kernels import fused, nested, short_loops
 from fgdsl.regions.discrete.loopy.counting import count_messages
 from fgdsl.regions.discrete.loopy.graph import Wiring
 from fgdsl.regions.discrete.semiring import LOG, MAX, SCALED, plus_logs
@@ -73,7 +73,7 @@ def _plus(a: float, b: float, ring: int) -> float:
     return a + b if ring == SCALED else plus_logs(a, b, ring == MAX)
 
 
-@fused
+@nested
 def _table_messages(
     slots: Integers, first: int, last: int, table: Floats, place: int, cavity: Floats, scratch: Scratch, ring: int
 ) -> None:
@@ -109,12 +109,12 @@ def _table_messages(
 
 
 @fused
-def _check_messages(degree: int, odd: int, scratch: Scratch, maximise: bool) -> None:
+def _check_messages(degree: int, odd: int, scratch: Scratch, flips: Floats, maximise: bool) -> None:
     """All messages of a parity check, from the weights of flipping an even and an odd number of the likelier values.
 
     The odd weight is held relative to the cheapest flip among the other bits, so no saturation underflows it.
     """
-    cavity, fresh, ahead, flips = scratch.cavity, scratch.fresh, scratch.ahead, scratch.behind
+    cavity, fresh, ahead = scratch.cavity, scratch.fresh, scratch.ahead
     weakest, least, second = 0, inf, inf
     for bit in range(degree):
         odd ^= cavity[2 * bit + 1] > cavity[2 * bit]
@@ -180,8 +180,14 @@ def _count_messages(degree: int, table: Floats, place: int, scratch: Scratch, tr
 
 
 @nested
-def propose(wiring: Wiring, copy: Copy, scratch: Scratch, tree: Floats | None, factor: int, maximise: bool) -> float:
-    """Fill `scratch` with the factor's cavities, at peak 0, and its new messages. Gives the log scale left out."""
+def propose(
+    wiring: Wiring, copy: Copy, scratch: Scratch, tree: Floats | None, flips: Floats | None, factor: int, maximise: bool
+) -> float:
+    """Fill `scratch` with the factor's cavities, at peak 0, and its new messages. Gives the log scale left out.
+
+    `tree` and `flips` are room for counts and for checks. Where one is None, its code is not compiled.
+    """
+    short_loops()
     first, last = wiring.starts[factor], wiring.starts[factor + 1]
     slots, cavity, fresh = wiring.slots, scratch.cavity, scratch.fresh
     base, width, scale, spread = slots[first], slots[last] - slots[first], 0.0, 0.0
@@ -203,8 +209,8 @@ def propose(wiring: Wiring, copy: Copy, scratch: Scratch, tree: Floats | None, f
     elif tree is not None and factor >= len(copy.places) + len(copy.odd):
         place = copy.count_places[factor - len(copy.places) - len(copy.odd)]
         scale += _count_messages(last - first, copy.count_logs, place, scratch, tree, maximise)
-    elif factor >= len(copy.places):
-        _check_messages(last - first, np.intp(copy.odd[factor - len(copy.places)]), scratch, maximise)
+    elif flips is not None and factor >= len(copy.places):
+        _check_messages(last - first, np.intp(copy.odd[factor - len(copy.places)]), scratch, flips, maximise)
     else:
         ring = MAX if maximise else SCALED if spread + copy.spreads[factor] < SAFE_SPREAD else LOG
         for slot in range(width if ring == SCALED else 0):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fgdsl.arrays import Array, Floats, Integers
-from fgdsl.kernels import borrowing, nested
+from fgdsl.kernels import borrowing, nested, short_loops
 from fgdsl.regions.discrete.form import Block, Form
 from fgdsl.regions.discrete.loopy.graph import Graph, Members, Wiring
 
@@ -170,6 +170,7 @@ def _member_beliefs(
     index: Integers,
     joint: Floats,
 ) -> None:
+    short_loops()
     for copy in range(len(beliefs)):
         place = copy % len(sums.places)
         for row in range(beliefs.shape[1]):
@@ -198,6 +199,7 @@ def _member_beliefs(
 
 @borrowing
 def _weigh(wiring: Wiring, logs: Floats, places: Integers, odd: Array, states: Integers) -> float:
+    short_loops()
     total = 0.0
     for factor in range(len(places) + len(odd)):
         entry = 0
