@@ -178,7 +178,7 @@ class Integral(Averaged):
     def _kept(self, free: Floats) -> _Node:
         node = self._at(free)
         with suppress(InferenceError):  # which matters only if the node weighs something
-            return node._replace(sweep=None, posterior=node.sweep and self._keeper.kept(node.sweep))
+            return node._replace(sweep=None, posterior=self._keeper.kept(node.sweep)) if node.sweep else node
         return self._at(free)
 
     def _scan(self) -> list[_Node]:
