@@ -1,7 +1,8 @@
-"""The covariance that is restored between the factors of a product, against posteriors by quadrature."""
+"""The covariance that linear response restores, against posteriors by quadrature."""
 
 import numpy as np
 import pytest
+from examples_discrete import probit_pools
 from scipy import special, stats
 
 import fgdsl
@@ -110,3 +111,15 @@ def test_a_cut_that_stays_is_named(monkeypatch):
     monkeypatch.setattr(response, "MOST_LOADINGS", 10)
     post = fgdsl.parse(FACTOR).infer(one_factor(50, 1.0))
     assert "too narrow" in post.approximations[0] and post.sample(2)["w"].shape == (2, 2)
+
+
+@pytest.mark.parametrize("rows", [15, 1500])
+def test_sites_that_a_discrete_region_couples(rows):
+    data = probit_pools(np.random.default_rng(0), rows)
+    post = fgdsl.load("models/probit_pools.fg").infer(data)
+    beta = grid(post, ("beta", 0), ("beta", 1))
+    healthy = special.ndtr(-data["x"] @ beta.T)
+    positive = 0.95 - 0.9 * np.array([healthy[pool].prod(axis=0) for pool in data["members"]])
+    logs = stats.bernoulli.logpmf(data["y"][:, None], positive).sum(axis=0) - np.sum(beta**2, axis=1) / 2
+    np.testing.assert_allclose(post["beta"].var, moments(beta, logs)[1].diagonal(), rtol=0.1)
+    np.testing.assert_allclose(post.sample(4000, query="beta")["beta"].var(axis=0), post["beta"].var, rtol=0.07)

@@ -25,7 +25,7 @@ class GaussianRegion:
         self.belief = self.steps.reserve("belief")
         self.loop, self.block = map(self.steps.reserve, ("loop", "block")) if has_sites else ("", "")
         self.whole: dict[str, str] = {}  # the queries from which a mode is read
-        self.has_flat = False
+        self.has_flat = self.has_tied_sites = False
         self.in_blocks = True  # sites can be revised a few rows at a time
         self.steps.heading = "Unknowns"
         for name in variables:
@@ -124,8 +124,9 @@ class GaussianRegion:
         context.plans.append(plan)
         blocks = ", blocks=False" * (not self.in_blocks)
         arguments = f"{plan}, options{blocks}{context.memory(self.loop)}"
+        module = "coupled" if self.has_tied_sites and request.task == "infer" and not context.has_fit else "ep"
         solve, loop = {
-            "messages": (f"{plan}.solve(options)", f"ep.Loop({arguments})"),
+            "messages": (f"{plan}.solve(options)", f"{module}.Loop({arguments})"),
             "ascent": (f"modes.gaussian({plan}, options)", f"modes.Loop({arguments})"),
             "gibbs": (f"sweep.gaussian({quoted(plan)}, {plan})", f"sweep.loop({quoted(plan)}, {plan}{blocks})"),
         }[context.method]

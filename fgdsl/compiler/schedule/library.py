@@ -5,7 +5,7 @@ LIBRARY = {
     for module, names in {
         "fgdsl.alternation": "gibbs modes pinning",
         "fgdsl.errors": "Span",
-        "fgdsl.fitting": "conjugate gradients points products response ties",
+        "fgdsl.fitting": "conjugate coupled gradients points products response ties",
         "fgdsl.fitting.enumeration": "States",
         "fgdsl.fitting.fit": "fit",
         "fgdsl.fitting.grid": "Scalar",

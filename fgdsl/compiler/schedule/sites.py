@@ -35,6 +35,7 @@ class SiteSteps:
             self._prepare_function()
         if isinstance(other, DiscreteRegion) or (other and node.rule != "probit"):
             region.in_blocks = False
+        region.has_tied_sites |= isinstance(other, DiscreteRegion)
         self.chosen = ""  # the message from discrete states that are drawn or maximised in their turn
         if isinstance(other, DiscreteRegion) and context.method != "messages":
             shape = ["2", *self.shape] if node.rule == "probit" else self.shape
