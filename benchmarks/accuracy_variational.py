@@ -11,7 +11,10 @@ from timing import MODELS
 import fgdsl
 
 sys.path.append(str(MODELS.parent / "tests"))
-from examples_learning import EXAMPLES
+import examples_learning
+import examples_other
+
+EXAMPLES = examples_learning.EXAMPLES | examples_other.EXAMPLES
 
 WARM_UP, DRAWS = 2000, 30_000
 ROWS = {
@@ -25,6 +28,8 @@ ROWS = {
     "bayesian_hmm": 300,
     "item_response": 2000,
     "probabilistic_pca": 200,
+    "factor_analysis": 300,
+    "low_rank": 100,
 }
 LABELLED = ("bayesian_mixture", "bayesian_hmm")  # the sampler starts from fgdsl's numbering of the states
 
@@ -40,7 +45,7 @@ def moments(draws):
 def compare(model):
     rng = np.random.default_rng(0)
     data = EXAMPLES[model](rng, ROWS[model])
-    if model == "probabilistic_pca":
+    if model in ("probabilistic_pca", "low_rank"):
         data["y"][rng.random(data["y"].shape) < 0.1] = np.nan
     post = fgdsl.load(MODELS / f"{model}.fg").infer(data)
     draws = getattr(samplers, model)(rng, **data, **({"start": post} if model in LABELLED else {}))

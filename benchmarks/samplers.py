@@ -158,3 +158,30 @@ def probabilistic_pca(rng, y, K):
         tau = _precision(rng, y - mu - z @ W.T)
         y = np.where(missing, rng.normal(mu + z @ W.T, tau**-0.5), y)
         yield {"mu": mu, "tau": tau, "y": y}
+
+
+def low_rank(rng, y, rank, r):
+    """Rotations leave only the table defined."""
+
+    def factors(values, seen, others):
+        precisions = np.eye(rank) + np.einsum("ij,jk,jl->ikl", seen, others, others) / r
+        noise = np.matvec(np.linalg.cholesky(precisions), rng.normal(size=(len(seen), rank)))
+        return np.matvec(np.linalg.inv(precisions), values @ others / r + noise)
+
+    seen, values, v = ~np.isnan(y), np.nan_to_num(y), rng.normal(size=(y.shape[1], rank))
+    while True:
+        u = factors(values, seen, v)
+        v = factors(values.T, seen.T, u)
+        yield {"y": np.where(seen, y, rng.normal(u @ v.T, r**0.5))}
+
+
+def factor_analysis(rng, y):
+    (rows, columns), mu = y.shape, y.mean(axis=0)
+    loading, tau = np.ones((2, columns))
+    while True:
+        inverse = np.linalg.inv(np.outer(loading, loading) + np.diag(1 / tau))
+        mu = _gaussian(rng, np.eye(columns) / 100 + rows * inverse, inverse @ y.sum(axis=0))
+        z = rng.normal((y - mu) @ (tau * loading) / (precision := 1 + tau @ loading**2), precision**-0.5)
+        loading = rng.normal((1 / 4 + tau * (z @ (y - mu))) / (precision := 1 / 4 + tau * (z @ z)), precision**-0.5)
+        tau = rng.gamma(2 + rows / 2, 1 / (1 + np.sum((y - mu - np.outer(z, loading)) ** 2, axis=0) / 2))
+        yield {"mu": mu, "loading": loading, "tau": tau, "z": z}

@@ -82,6 +82,11 @@ def probabilistic_pca(rng, n, columns=8):
     return {"y": 5 + signal + 0.5 * rng.normal(size=(n, columns)), "K": 2}
 
 
+def factor_analysis(rng, n):
+    signal = np.outer(rng.normal(size=n), [1, 2, 0.5, 1.5, 1])
+    return {"y": 3 + signal + rng.normal(size=(n, 5)) * [1, 0.7, 1, 0.5, 1.2]}
+
+
 def unknown_flip_rate(rng, n):
     x = 2 * rng.normal(size=(n, 2))
     return {"x": x, "y": (x @ [1.5, -1] + rng.normal(size=n) > 0) ^ (rng.random(n) < 0.15), "S": 4.0}
@@ -98,6 +103,7 @@ EXAMPLES = {
     "bayesian_mixture": bayesian_mixture,
     "crowd_labels": crowd_labels,
     "eight_schools": eight_schools,
+    "factor_analysis": factor_analysis,
     "gp_length_scale": gp_length_scale,
     "item_response": item_response,
     "linear_dynamics": linear_dynamics,

@@ -33,18 +33,19 @@ _HERMITE = np.polynomial.hermite_e.hermevander(_NODES, 4).T * _WEIGHTS / _WEIGHT
 class Message:
     """exp(−(u − centre)ᵀ precision (u − centre) / 2), for scalars or, if `full`, for vectors."""
 
-    def __init__(self, u: Linear, centre: Floats, precision: Floats, full: bool) -> None:
+    def __init__(self, u: Linear, centre: Floats, precision: Floats, full: bool, factors: Any = None) -> None:
         self.centre, self.precision, self.full = centre, precision, full
-        unit, scalars = ldl(precision) if full else (None, precision)
+        unit, scalars = factors or (ldl(precision) if full else (None, precision))
         self.potential = gaussian.potential(u - centre if unit is None else np.vecmat(u - centre, unit), scalars, 0.0)
 
     @classmethod
     def pulled(cls, u: Linear, pull: Floats, precision: Floats) -> Message:
         """For vectors, from the precision times the centre. The precision may be singular."""
-        unit, scalars = ldl(precision)
+        repeats = tuple(slice(None) if stride else slice(1) for stride in precision.strides[:-2])
+        unit, scalars = ldl(precision[repeats])
         inverse = np.linalg.inv(unit)
         peaks = np.divide(np.matvec(inverse, pull), scalars, out=np.zeros(pull.shape), where=scalars > 0)
-        return cls(u, np.vecmat(peaks, inverse), precision, full=True)
+        return cls(u, np.vecmat(peaks, inverse), precision, True, (unit, scalars))
 
     def log_weight(self, belief: Marginal) -> float:
         """Its expected log."""

@@ -114,6 +114,7 @@ def test_the_bound_of_a_product():
 # Rows; and for some unknowns, the largest error of a mean and the least ratio of deviations, beside a short MCMC run.
 SAMPLED = {
     "bayesian_mixture": (150, {"mu": (0.2, 0.8), "W": (0.25, 0.7), "w": (0.2, 0.85)}),
+    "factor_analysis": (150, {"loading": (0.3, 0.85), "tau": (0.3, 0.75)}),
     "item_response": (1000, {"theta": (0.4, 0.75), "a": (0.6, 0.8), "b": (0.6, 0.65)}),
     "missing_covariate": (100, {"beta": (0.2, 0.9), "tau": (0.25, 0.9)}),
     "probabilistic_pca": (60, {"mu": (0.15, 0.9), "tau": (0.25, 0.9)}),
