@@ -16,7 +16,7 @@ import numpy as np
 
 from fgdsl.alternation import slices, summaries
 from fgdsl.alternation.pinning import pinned
-from fgdsl.arrays import Array, Floats, Shape
+from fgdsl.arrays import Array, Floats, Shape, keep_freed_memory
 from fgdsl.errors import Error, InferenceError
 from fgdsl.fitting.grid import Scalar
 from fgdsl.fitting.progress import Progress
@@ -30,7 +30,7 @@ from fgdsl.regions.gaussian.plan import Plan
 from fgdsl.rules import predict
 from fgdsl.rules.distributions import Categorical
 from fgdsl.runtime.options import Options
-from fgdsl.runtime.results import Discrete, Posterior
+from fgdsl.runtime.results import Discrete, Posterior, Real
 from fgdsl.tracing import MEAN, Source, Traced, backward, directly
 
 OTHER_STARTS, SEEDED_TURNS = 4, 5
@@ -49,6 +49,7 @@ def sample(
     fixed: bool = False,
 ) -> Posterior:
     """With `collapsed`, the `grid`'s scalars are drawn with the regions summed out. With `fixed`, no factor changes."""
+    keep_freed_memory()
     rng, new_chain = np.random.default_rng(options.rng), partial(Chain, given, options, priors, grid, collapsed, fixed)
     warm_up = 10 if fixed else max(options.draws // 4, TRIAL_ITERATIONS)
     scout = new_chain(rng, Start(0, rng))
@@ -68,12 +69,11 @@ def sample(
             size = options.chains * options.draws * sum(math.prod(belief.shape) for belief in last.values())
             thinning = min(1 + size // MOST_NUMBERS, max(options.draws // 20, 1))
             for number in range(options.draws):
-                last = chain.turn(None)
                 progress.tick()
-                for name, belief in last.items() if number % thinning == 0 else ():
-                    kept[name].append(
-                        _coded(belief, own, states[name]) if isinstance(belief, Discrete) else belief.draw(own)
-                    )
+                if (drawn := chain.ahead(last)) is None:
+                    last = chain.turn(None)
+                for name, belief in last.answers.items() if number % thinning == 0 else ():
+                    kept[name].append(drawn[name] if drawn else _drawn(belief, own, states[name]))
     return _posterior(
         last,
         {
@@ -85,8 +85,10 @@ def sample(
     )
 
 
-def _coded(belief: Discrete, rng: np.random.Generator, states: dict[Any, int]) -> Array:
+def _drawn(belief: Real | Discrete, rng: np.random.Generator, states: dict[Any, int]) -> Array:
     """The states of a derived count may differ from turn to turn."""
+    if isinstance(belief, Real):
+        return belief.draw(rng)
     return np.array([states.setdefault(state, len(states)) for state in belief.states], np.int32)[
         belief.draw_codes(rng)
     ]
@@ -181,6 +183,14 @@ class Chain(Starting):
         self._turns += 1
         self.start = self.start if self._turns < SEEDED_TURNS else None
         return posterior
+
+    def ahead(self, like: Posterior) -> dict[str, Floats] | None:
+        """The next draw with no turn, if a region has made it already and the result holds only its variables."""
+        for region in self._regions.values():
+            shapes = {variable.name: variable.shape for variable in region.ahead[-1]} if region.ahead else {}
+            if shapes and all(shapes.get(name) == belief.shape for name, belief in like.answers.items()):
+                return {variable.name: value for variable, value in region.next_ahead().items()}
+        return None
 
     def advance(self, iterations: int) -> Chain:
         for number in range(iterations):

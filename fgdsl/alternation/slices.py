@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Generator, Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,11 +16,14 @@ from fgdsl.regions.gaussian.draws import AtPoint, Sampler, Values
 from fgdsl.regions.gaussian.factors import Port
 from fgdsl.regions.gaussian.mode import log_weight_at
 from fgdsl.regions.gaussian.plan import Plan
-from fgdsl.rules.messages import Site
+from fgdsl.regions.gaussian.rows import _lowered
+from fgdsl.rules.messages import Moments, Site
 from fgdsl.runtime import ep
 from fgdsl.runtime.options import Options
 
 SHRINKINGS = 60
+BATCH_ROWS, FEWEST_PROPOSALS, MOST_PROPOSALS, PROPOSALS_PER_DRAW = 1 << 15, 32, 256, 2
+LEAST_ACCEPTED = 0.5  # of the first batch, for more to follow
 WEAKENED, SHARE_WEAKENED = 0.1, 0.1
 
 
@@ -34,11 +38,18 @@ class _Guide:
             if not any((site.precision < 0).any() for site in sites):
                 raise plan.improper() from None
             sampler = Sampler(plan, dict(zip(plan.ports, flat, strict=True)))
+        self.plan, self.sample = plan, sampler.sample
         self.sites, self.draws, self.centre = sampler.sites, sampler.draws(rng), sampler.mean() if plan.ports else {}
 
-    def log_sites(self, at: dict[Port, Floats]) -> float:
+    @cached_property
+    def rows(self) -> dict[Port, tuple[Floats, Floats]]:
+        """Each port's dense matrix and its offset."""
+        lowered = {port: _lowered(port.projection, self.plan.form) for port in self.plan.ports}
+        return {port: (each.matrix.toarray(), each.offset) for port, each in lowered.items()}
+
+    def log_sites(self, at: dict[Port, Floats]) -> Any:
         sites = self.sites
-        return sum(u.dot(sites[p].weighted_mean) - u.dot(sites[p].precision * u) / 2 for p, u in at.items())
+        return sum(u.dot(sites[p].weighted_mean) - (u * u).dot(sites[p].precision) / 2 for p, u in at.items())
 
 
 class Ellipses:
@@ -57,6 +68,8 @@ class Ellipses:
         self._by_name: dict[str, Floats] = {}
         self._at: dict[Port, Floats] = {}  # the present state's projections
         self.log_factors = math.nan  # at the present state, unless they may have changed since
+        self.ahead: list[Values] = []  # the next states, the last one first
+        self._accepts: bool | None = None
 
     def held(self, plan: Plan) -> Values:
         return {variable: self._by_name[variable.name] for variable in plan.form.variables}
@@ -89,6 +102,31 @@ class Ellipses:
         self._at = at
         return self._keep(new)
 
+    def look_ahead(self, plan: Plan) -> Iterator[ep.Block]:
+        """Under factors that stay as they are: Metropolis steps to draws from EP's Gaussian, all weighed at once."""
+        count = min(BATCH_ROWS // max(sum(port.projection.size for port in plan.ports), 1), MOST_PROPOSALS)
+        if self._accepts is False or count < FEWEST_PROPOSALS or plan.solver.name != "dense":
+            return
+        guide, variables = self._guide(plan, 1.0), plan.form.variables
+        drawn = guide.sample(count, self.rng)
+        numbers = np.hstack([drawn[variable.name].reshape(count, -1) for variable in variables])
+        at = {port: numbers @ matrix.T + offset for port, (matrix, offset) in guide.rows.items()}
+        rows: Any = {port: np.tile(np.arange(u.shape[1]), count) for port, u in at.items()}
+        yield (block := ep.Block(rows, {port: Moments(u.ravel(), np.zeros(u.size)) for port, u in at.items()}))
+        factors = sum(tilted.log_weight.reshape(count, -1).sum(axis=1) for tilted in block.tilted.values())
+        state, level, moves = self.held(plan), self.log_factors - guide.log_sites(self._at), 0
+        states, gains = [], zip((factors - guide.log_sites(at)).tolist(), self.rng.exponential(size=count), strict=True)
+        for number, (ratio, luck) in enumerate(gains):
+            if ratio + luck > level:
+                state, level, moves = {v: drawn[v.name][number, ...] for v in variables}, ratio, moves + 1
+            states.append(state)
+        self._accepts = self._accepts or moves >= LEAST_ACCEPTED * count
+        self.ahead = states[::-PROPOSALS_PER_DRAW] * self._accepts
+
+    def next_ahead(self) -> Values:
+        self._at, self.log_factors = {}, math.nan
+        return self._keep(self.ahead.pop())
+
     def _guide(self, plan: Plan, strength: float) -> _Guide:
         if plan is not self._plan:
             self._plan, self._guides, self._at = plan, {}, {}
@@ -111,12 +149,16 @@ class Loop(PointLoop):
         if turn.is_probe:
             values = chain.held(self.plan)
             yield from self.weigh(self.projections(values))
+        elif chain.ahead:
+            values = chain.next_ahead()
         else:
             if turn.adapts:
                 yield from chain.adapt(self.plan, turn.options, self._blocks)
             if turn.is_conditional:
                 chain.log_factors = math.nan
             values = yield from chain.step(self)
+            if self._blocks and not turn.is_conditional:
+                yield from chain.look_ahead(self.plan)
         self.belief = AtPoint(values, log_weight_at(self.plan, values) if turn.is_probe else 0.0)
 
 

@@ -91,3 +91,13 @@ def test_the_diagnostics_of_an_autoregression():
     r_hat, ess = diagnostics(draws)
     assert (r_hat, ess) == (pytest.approx(1, abs=0.01), pytest.approx(20_000 / 9, rel=0.15))
     assert diagnostics(draws + 2 * np.arange(4)[:, None])[0] > 1.5
+
+
+def test_batches_of_proposals_find_a_skewed_posterior():
+    model = fgdsl.parse("a ~ Normal(0, var=4); y[i] ~ Probit(a)")
+    post = model.infer({"y": [True] * 5}, method="gibbs", draws=4000)
+    a = np.linspace(-10, 14, 4001)
+    below = np.cumsum(np.exp(-(a**2) / 8) * stats.norm.cdf(a) ** 5)
+    shares = np.array([0.05, 0.5, 0.95])
+    found = np.interp(np.quantile(post.draws["a"], shares), a, below / below[-1])
+    np.testing.assert_allclose(found, shares, atol=0.015)
