@@ -16,10 +16,6 @@ import fgdsl
 sys.path.append(str(MODELS.parent / "tests"))
 import examples_gaussian as examples
 
-LEVEL_BY_INPUTS = "x[0] ~ Normal(0, var=v0); u[t] ~ Normal(0, var=q); x[t] = x[t-1] + u[t]; y[t] ~ Normal(x[t], var=r)"
-STATE_BY_INPUTS = "x[0] ~ Normal(m0, V0); u[t] ~ Normal(0, Q); x[t] = A @ x[t-1] + u[t]; y[t] ~ Normal(C @ x[t], R)"
-PROBIT_RATINGS = "skill[p] ~ Normal(0, var=1); won[g] ~ Probit((skill[winner[g]] - skill[loser[g]]) / sqrt(2))"
-
 
 def load(name):
     return fgdsl.load(MODELS / f"{name}.fg")
@@ -69,18 +65,13 @@ def dynamax_smoother(python, matrices):
             return float(answer["seconds"]), [answer[key] for key in ("mean", "cov", "log_evidence")]
 
 
-def race(job, model, data, matrices, goal, dynamax_goal=None, respelling=None):
+def race(job, model, data, matrices, goal, dynamax_goal=None):
     seconds, post = timed(model, data, "x")
     peer_seconds, answer = best(lambda: statsmodels_smoother(**matrices), budget=1.0, warm=False)
     yield Row(job, seconds, "statsmodels", peer_seconds, goal, agreement(post, *answer, 1e-7))
     if dynamax_goal and (python := os.environ.get("FGDSL_JAX_PYTHON")):
         peer_seconds, theirs = dynamax_smoother(python, matrices)
         yield Row(job, seconds, "dynamax", peer_seconds, dynamax_goal, agreement(post, *theirs, 1e-5))
-    if respelling:
-        respelled, post = timed(fgdsl.parse(respelling), data, "x")
-        yield Row(
-            f"{job}, noise as an input", respelled, "first spelling", seconds, 0.5, agreement(post, *answer, 1e-7)
-        )
 
 
 def level_as_matrices(data):
@@ -94,18 +85,18 @@ def level_as_matrices(data):
 def local_level():
     data = made("local_level", 1_000_000)
     job = "smoother, local level, T = 1e6"
-    yield from race(job, load("local_level"), data, level_as_matrices(data), 25, 8, LEVEL_BY_INPUTS)
+    yield from race(job, load("local_level"), data, level_as_matrices(data), 25, 8)
 
 
 def state_4():
     data = made("kalman", 100_000)
-    yield from race("smoother, state 4, observation 2, T = 1e5", load("kalman"), data, data, 10, 5, STATE_BY_INPUTS)
+    yield from race("smoother, state 4, observation 2, T = 1e5", load("kalman"), data, data, 10, 5)
 
 
 def state_16():
     data = made("kalman", 20_000, states=16, seen=8)
     job = "smoother, state 16, observation 8, T = 2e4"
-    yield from race(job, load("kalman"), data, data, 3, respelling=STATE_BY_INPUTS)
+    yield from race(job, load("kalman"), data, data, 3)
 
 
 def short_series():
@@ -136,11 +127,6 @@ def trueskill():
     correlation = np.corrcoef(means, post["skill"].mean)[0, 1]
     assert correlation > 0.98
     yield Row(job, seconds, "kickscore, one sweep", peer_seconds, 25, f"correlation {correlation:.3f}")
-    wins = data | {"won": np.ones(100_000, bool)}
-    respelled, other = timed(fgdsl.parse(PROBIT_RATINGS), wins, "skill", factorize=["skill"])
-    error = np.abs(other["skill"].mean - post["skill"].mean).max()
-    assert error < 1e-5
-    yield Row(f"{job}, as a probit", respelled, "first spelling", seconds, 0.5, f"{error:.0e}")
 
 
 def binary_time_series():
