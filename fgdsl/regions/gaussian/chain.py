@@ -209,7 +209,10 @@ class ChainSolver:
         if status == CONTRADICTED:
             culprit = self.batches[self.operations.batch[filtered.tally["culprit"]]].factor
             assert isinstance(culprit, Observation)
-            raise InferenceError(f"{culprit.label} has no noise, and contradicts the rest of the model and the data")
+            raise InferenceError(
+                f"{culprit.label} has no noise, and contradicts the rest of the model and the data; if it agrees with"
+                " them, rounding has grown from step to step, and a little noise will stop that"
+            )
         return filtered
 
     def _smooth(self, tally: Any, has_sites: bool, filtering: bool, results: Results, *last: Floats) -> Results:

@@ -110,17 +110,20 @@ def _parents_first(reads: Mask) -> Integers:
 
 
 def restrict(joint: Joint, hidden: Floats, matrix: Floats, values: Floats, name: Callable[[int], str]) -> Joint:
-    """The joint times δ(matrix @ x − values). Of redundant rows, the earlier count."""
-    tableau = _Tableau(joint, matrix, values)
-    while tableau.pin_flat() or tableau.pin_normal():
-        pass
-    count = len(values)
+    """The joint times δ(matrix @ x − values). Of redundant rows, the earlier count in the evidence.
+
+    Those may amplify rounding without bound, so the posterior then comes from the rows that are least redundant.
+    """
+    tableau, count = _Tableau(joint, matrix, values, ELIGIBLE), len(values)
+    log_volume = tableau.log_volume
+    if joint.rank - tableau.flat.shape[1] - tableau.normal.shape[1] < count:
+        tableau = _Tableau(joint, matrix, values, 1.0)
     allowed = AGREEMENT * tableau.centre_size[:count] + np.abs(matrix) @ hidden + CANCELLED * tableau.reach[:count]
     broken = np.abs(tableau.centre[:count]) > allowed
     if broken.any():
         row = name(int(broken.argmax()))
         raise InferenceError(f"{row} is impossible: it has no noise, and contradicts the rest of the model and data")
-    return tableau.joint(count)
+    return tableau.joint(joint.log_scale + log_volume - tableau.misfit / 2)
 
 
 class _Tableau:
@@ -129,28 +132,30 @@ class _Tableau:
     `centre_size`, `flat_size` and `reach` are the sizes of the terms behind these, which tell zero from small.
     """
 
-    def __init__(self, joint: Joint, matrix: Floats, values: Floats) -> None:
+    def __init__(self, joint: Joint, matrix: Floats, values: Floats, eligible: float) -> None:
         def stacked(rows: Floats, array: Floats) -> Floats:
             return np.concatenate([rows @ array, array])
 
         flat, normal, magnitudes = joint.root[:, : joint.flat], joint.root[:, joint.flat :], np.abs(matrix)
-        self.count, self.log_scale = len(values), joint.log_scale
+        self.count, self.eligible, self.log_volume, self.misfit = len(values), eligible, 0.0, 0.0
         self.centre, self.centre_size = stacked(matrix, joint.mean), stacked(magnitudes, np.abs(joint.mean))
         self.centre[: self.count] -= values
         self.centre_size[: self.count] += np.abs(values)
         self.flat, self.flat_size = stacked(matrix, flat), stacked(magnitudes, np.abs(flat))
         self.normal = np.asfortranarray(stacked(matrix, normal))
         self.reach = stacked(magnitudes, _norms(normal))
+        while self._pin_flat() or self._pin_normal():
+            pass
 
-    def pin_flat(self) -> bool:
+    def _pin_flat(self) -> bool:
         """Solve one constraint for a flat ξ, if any reads one."""
         self.flat[np.abs(self.flat) <= CANCELLED * self.flat_size] = 0
         constraints = np.abs(self.flat[: self.count])
-        row = _pivot_row(constraints.max(axis=1, initial=0), self.flat_size[: self.count].max(axis=1, initial=0), 0)
+        row = self._pivot(constraints.max(axis=1, initial=0), self.flat_size[: self.count].max(axis=1, initial=0), 0)
         if row is None:
             return False
         column = constraints[row].argmax()
-        self.log_scale -= math.log(constraints[row, column])
+        self.log_volume -= math.log(constraints[row, column])
         gains = self.flat[:, column] / self.flat[row, column]
         self.reach = np.maximum(self.reach, np.abs(gains) * self.reach[row])
         self.flat_size = np.delete(np.maximum(self.flat_size, np.abs(np.outer(gains, self.flat[row]))), column, axis=1)
@@ -159,14 +164,15 @@ class _Tableau:
         self._move(gains, row)
         return True
 
-    def pin_normal(self) -> bool:
+    def _pin_normal(self) -> bool:
         """Condition on one constraint: reflect ξ₁ so that the row reads only its last entry, and drop that."""
         deviations = _norms(self.normal[: self.count])
-        row = _pivot_row(deviations, self.reach[: self.count], CANCELLED)
+        row = self._pivot(deviations, self.reach[: self.count], CANCELLED)
         if row is None:
             return False
         deviation, largest = deviations[row], np.abs(self.normal[row]).argmax()
-        self.log_scale -= (LOG_TWO_PI + (self.centre[row] / deviation) ** 2) / 2 + math.log(deviation)
+        self.log_volume -= LOG_TWO_PI / 2 + math.log(deviation)
+        self.misfit += (self.centre[row] / deviation) ** 2
         self.normal[:, [largest, -1]] = self.normal[:, [-1, largest]]  # which keeps small columns accurate
         mirror = self.normal[row] / deviation
         along = self.normal @ mirror
@@ -182,19 +188,18 @@ class _Tableau:
         self.centre_size = np.maximum(self.centre_size, np.minimum(np.abs(gains), 1 / ELIGIBLE) * self.centre_size[row])
         self.centre = self.centre - gains * self.centre[row]
 
-    def joint(self, count: int) -> Joint:
-        normal = self.normal[count:]
+    def _pivot(self, remainders: Floats, sizes: Floats, zero: float) -> int | None:
+        """The first row that is nearly as far from redundant as any, unless all are redundant."""
+        shares = np.divide(remainders, sizes, out=np.zeros_like(sizes), where=sizes > 0)
+        best = shares.max(initial=0)
+        return int(np.argmax(shares >= max(self.eligible * best, zero))) if best > zero else None
+
+    def joint(self, log_scale: float) -> Joint:
+        count, normal = self.count, self.normal[self.count :]
         normal[_norms(normal) <= 8 * EPSILON * self.reach[count:]] = 0
         root = np.ascontiguousarray(np.hstack([self.flat[count:], normal]))
-        return Joint(self.centre[count:], root, self.log_scale, self.flat.shape[1])
+        return Joint(self.centre[count:], root, log_scale, self.flat.shape[1])
 
 
 def _norms(rows: Floats) -> Floats:
     return np.sqrt(np.einsum("ik,ik->i", rows, rows))
-
-
-def _pivot_row(remainders: Floats, sizes: Floats, zero: float) -> int | None:
-    """The first row that is nearly as far from redundant as any, unless all are redundant."""
-    shares = np.divide(remainders, sizes, out=np.zeros_like(sizes), where=sizes > 0)
-    best = shares.max(initial=0)
-    return int(np.argmax(shares >= max(ELIGIBLE * best, zero))) if best > zero else None
