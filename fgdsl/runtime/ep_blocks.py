@@ -18,6 +18,7 @@ from fgdsl.regions.gaussian.belief import Belief, Improper, Sites
 from fgdsl.regions.gaussian.dense import divided
 from fgdsl.regions.gaussian.dense_rows import BLOCK_ROWS
 from fgdsl.regions.gaussian.dense_running import Running, Visit
+from fgdsl.regions.gaussian.factors import Port
 from fgdsl.regions.gaussian.plan import Plan
 from fgdsl.rules.messages import Moments, Site
 from fgdsl.runtime.ep_ledger import Block, Ledger
@@ -97,12 +98,20 @@ def _strides(size: int, fewest: int) -> list[int]:
 
 
 def _sweep_once(running: Running, ledger: Ledger) -> Iterator[Block]:
-    parts, unclosed = -(-ledger.size // VISIT_ROWS), []
+    parts = -(-ledger.size // VISIT_ROWS)
     order = sorted(range(parts), key=lambda part: f"{part:b}"[::-1])  # so that sorted data arrives mixed
     stretches = [ledger.stretch(part, parts) for part in order]
-    if not ledger.iterations:
-        ledger.cavity = Moments(*np.empty((2, ledger.size)))
     ledger.begin_sweep()
+    if not ledger.iterations:  # the first block tells so much that the others should wait for it
+        ledger.cavity = Moments(*np.empty((2, ledger.size)))
+        yield from _visit(running, ledger, [stretches.pop(0)])
+    if stretches:
+        yield from _visit(running, ledger, stretches)
+    ledger.iterations += 1
+
+
+def _visit(running: Running, ledger: Ledger, stretches: list[dict[Port, slice]]) -> Iterator[Block]:
+    unclosed = []
     for stretch, visit in zip(stretches, running.visits(list(map(ledger.rows, stretches))), strict=True):
         block = ledger.block(stretch)
         old = {port: Site(*ledger.sites[:, where]) for port, where in stretch.items()}
@@ -120,7 +129,6 @@ def _sweep_once(running: Running, ledger: Ledger) -> Iterator[Block]:
         unclosed.append(partial(_take_in, running, ledger, visit, block, old, new))
         while len(unclosed) > aside:
             unclosed.pop(0)()
-    ledger.iterations += 1
 
 
 def _take_in(running: Running, ledger: Ledger, visit: Visit, block: Block, old: Sites, new: Sites) -> None:
