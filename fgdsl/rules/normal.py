@@ -75,10 +75,12 @@ def _of_scalars(value: Floats, mean: Any, variance: Any, doubt: Floats | None) -
     is_traced = isinstance(mean, Traced) or isinstance(variance, Traced)
     if is_traced and doubt is None and _is_large_table(value, mean, variance) and not (gaps or certain.any()):
         return _of_table(value, mean, precision, log_variance)
-    error = np.subtract(value, plain(mean))
+    error = np.subtract(value, plain(mean), dtype=float)
     error = np.where(missing, 0.0, error) if gaps else error
-    squares = np.square(error) if doubt is None else np.square(error) + doubt
-    terms = squares * (-0.5 * plain(precision))
+    spare = None if is_traced or certain.any() or not np.ndim(error) else error  # nothing reads it again
+    squares = np.square(error, spare) if doubt is None else np.square(error) + doubt
+    fits = spare is not None and np.broadcast_shapes(squares.shape, np.shape(precision)) == squares.shape
+    terms = np.multiply(squares, -0.5 * plain(precision), squares if fits else None)
     terms -= 0.5 * (plain(log_variance) + LOG_TWO_PI)
     if certain.any():
         terms = np.where(certain, np.log(squares == 0), terms)

@@ -35,16 +35,21 @@ class Loop:
         plan.obey(ledger.options)
         try:
             with plan.threads():
-                if "sites" in self._memory:
+                if resumed := "sites" in self._memory:
                     ledger.sites = self._memory["sites"].copy()
-                elif self._blocks and ledger.options.damping is None and getattr(plan.solver, "suits_blocks", False):
-                    belief = yield from ep_blocks.sweep(plan, ledger)
+                if self._suits_blocks():
+                    belief = yield from ep_blocks.sweep(plan, ledger, resumed)
+                    self._memory["faltered"] = belief is None
                 if belief is None:
                     belief = yield from ep_parallel.Sweeper(plan, ledger, self._blocks).sweep()
                 self.belief, self._memory["sites"] = Solution(plan, belief), ledger.sites
                 self._memory["converged"] = ledger.converged
         except Improper:
             raise plan.improper() from None
+
+    def _suits_blocks(self) -> bool:
+        is_free = self._blocks and self._ledger.options.damping is None and not self._memory.get("faltered")
+        return is_free and getattr(self._plan.solver, "suits_blocks", False)
 
     @property
     def converged(self) -> bool:

@@ -43,12 +43,16 @@ class _Rough(NamedTuple):
     damping: float | None = None
 
 
-def sweep(plan: Plan, ledger: Ledger) -> Generator[Block, None, Belief | None]:
-    """Returns None, with the sites so far in the ledger, if the belief turns improper or is slow to settle."""
+def sweep(plan: Plan, ledger: Ledger, resumed: bool) -> Generator[Block, None, Belief | None]:
+    """From the ledger's sites if `resumed`, and else from samples.
+
+    Returns None, with the sites so far in the ledger, if the belief turns improper or is slow to settle.
+    """
     keep_freed_memory()
     steps = list[float]()
     try:
-        running = Running(plan.solver, (yield from _warm_up(plan, ledger)))
+        start: Any = plan.given(ledger.split(ledger.sites)) if resumed else (yield from _warm_up(plan, ledger))
+        running = Running(plan.solver, start)
         while not ledger.finished:
             if len(steps) > 2 and steps[-1] > max(FALTERING * steps[-2], 1e-9):
                 return None

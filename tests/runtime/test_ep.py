@@ -9,7 +9,11 @@ import pytest
 from examples_probit import EXAMPLES
 
 import fgdsl
+from fgdsl.regions import gaussian
 from fgdsl.regions.gaussian import dense_rows, dense_running
+from fgdsl.rules import equality, normal, probit
+from fgdsl.runtime.ep import Loop
+from fgdsl.runtime.options import Options
 
 ROOT = Path(__file__).parents[2]
 ACCURACY = runpy.run_path(str(ROOT / "benchmarks" / "accuracy_ep.py"))
@@ -148,3 +152,17 @@ def test_no_rows_leave_the_prior():
 def test_an_impossible_row_is_named():
     with pytest.raises(fgdsl.InferenceError, match=r"y\[1\] is impossible"):
         fgdsl.parse("b ~ Normal(0, var=1); y[i] = b * x[i] > 1").infer({"x": [1.0, 0.0], "y": [1, 1]})
+
+
+def test_blocks_go_on_from_kept_sites_one_sweep_at_a_time():
+    data, memory = example("probit", 20_000), {}
+    beta, labels = gaussian.variable("beta", data["x"].shape[1:]), equality.observed(data["z"].astype(int), 2)
+    port, query = gaussian.port(np.vecdot(data["x"], beta), "z"), gaussian.query(beta)
+    plan = gaussian.plan(gaussian.define(beta, 0, normal.variance(data["S"])), port, query)
+    for _ in range(4):
+        for block in (loop := Loop(plan, Options(max_iterations=1), memory=memory)):
+            block.update(port, probit.backward(block.cavity(port), labels[:, block.rows(port)]))
+        assert loop.iterations == 1 and memory["faltered"] is False
+    post = PROBIT.infer(data)
+    np.testing.assert_allclose((loop.belief.marginal(query).mean - post["beta"].mean) / post["beta"].sd, 0, atol=1e-5)
+    assert loop.log_evidence == pytest.approx(post.log_evidence, abs=1e-6)
