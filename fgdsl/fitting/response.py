@@ -12,15 +12,15 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from scipy import linalg, sparse
 
-from fgdsl.arrays import Floats, Shape
+from fgdsl.arrays import Floats
 from fgdsl.fitting import conjugate
-from fgdsl.fitting.products import Moments, Product
-from fgdsl.fitting.ties import Summary, precision_of
+from fgdsl.fitting.curvature import Curvature, Link, Rows
+from fgdsl.fitting.products import Product
 from fgdsl.regions.gaussian.covariance import covariance_times
 from fgdsl.regions.gaussian.draws import Sampler
 from fgdsl.regions.gaussian.factors import Port, Query
@@ -29,8 +29,8 @@ from fgdsl.regions.gaussian.plan import Plan
 from fgdsl.regions.gaussian.rows import _lowered
 from fgdsl.regions.gaussian.sparse_equalities import Matrix
 from fgdsl.rules.messages import Marginal, Site
-from fgdsl.rules.normal import Noise
-from fgdsl.tracing import plain
+
+__all__ = ["Link", "Response", "Side"]
 
 PROBED_ROWS, MOST_PROBES = 1000, 32  # for each leader, over all draws
 UNIDENTIFIED = 0.1  # a share of the Gauss-Newton curvature, under which a direction is taken for a symmetry
@@ -39,17 +39,6 @@ FLOPS, FLOPS_PER_ROW = 2e10, 2e6  # that it may take
 MOST_TERMS, NEGLIGIBLE = 6, 1e-3  # of a series, whose squared error is counted in noise variances
 DENSE = 0.03  # the share of entries from which BLAS is the quicker
 HARMLESS = 0.1  # the share by which independent wide factors may overstate the variance of an observation
-
-
-class Link(NamedTuple):
-    """A product as its last messages saw it. `spreads` gives its noise as a function of each parameter in it."""
-
-    tie: Product
-    summary: Summary
-    noise: Noise
-    factors: tuple[Moments, Moments]
-    bends: tuple[Any, Any] = (0.0, 0.0)  # the expected third and fourth derivatives of its log weight
-    spreads: Mapping[str, Callable[[Floats], Noise]] = {}
 
 
 class Side:
@@ -95,96 +84,6 @@ def _moved(matrix: Matrix, loadings: Floats, width: int = 1) -> Iterator[Floats]
     return (matrix[start : start + step] @ loadings for start in range(0, matrix.shape[0], step))
 
 
-class _Rows:
-    """A product's rows, each the dot product of a follower f and a leader g, over the regions' unknowns."""
-
-    def __init__(self, tie: Product, shape: Shape, sides: Sequence[Side], means: Sequence[Floats]) -> None:
-        self.shape, self.size, self.width = shape, math.prod(shape), tie.sides[0].shape[-1]
-        order = (1, 0) if sides[0].leads else (0, 1)
-        self.matrices = [sides[n].matrix(tie.sides[n]) for n in order]
-        self.places = [self.vectors(np.arange(tie.sides[n].size).reshape(tie.sides[n].shape)) for n in order]
-        self.f, self.g = (self.vectors(means[n]) for n in order)
-        self.by_followers = self.dotted(0, self.g)
-
-    def scalars(self, values: Any) -> Floats:
-        return np.broadcast_to(values, self.shape).reshape(self.size, 1)
-
-    def vectors(self, values: Any) -> Any:
-        return np.broadcast_to(values, (*self.shape, self.width)).reshape(self.size, self.width)
-
-    def dotted(self, factor: int, vectors: Floats) -> Matrix:
-        """How each row's dot product of a factor with its vector changes with the unknowns."""
-        parts = vectors.ravel(), self.places[factor].ravel(), np.arange(self.size + 1) * self.width
-        return sparse.csr_array(parts, shape=(self.size, self.matrices[factor].shape[0])) @ self.matrices[factor]
-
-    def paired(self, weights: Floats) -> Matrix:
-        """The mixed second derivatives of the weighted sum of the rows."""
-        entries = np.repeat(weights, self.width), (self.places[0].ravel(), self.places[1].ravel())
-        pairs = sparse.coo_array(entries, shape=[matrix.shape[0] for matrix in self.matrices])
-        return self.matrices[0].T @ (pairs.tocsr() @ self.matrices[1])
-
-    def at(self, factor: int, values: Floats) -> Floats:
-        """How far a factor moves with these steps of the unknowns."""
-        return (self.matrices[factor] @ values)[self.places[factor]]
-
-
-class _Curvature(_Rows):
-    """Minus the second derivatives of a product's expected log weight, other than those within a cut belief.
-
-    The leaders are the unknowns of their region, and then the logs of the `parameters`.
-    """
-
-    def __init__(self, link: Link, sides: Sequence[Side], parameters: Mapping[str, Shape]) -> None:
-        tie, scale, means = link.tie, precision_of(link.noise), [mean for mean, _ in link.factors]
-        precision, pull = np.maximum(link.summary[0], 0) * scale, link.summary[1] * scale
-        super().__init__(tie, np.broadcast_shapes(tie.shape, pull.shape), sides, means)
-        follower = int(sides[0].leads)
-        self.doubt = self.vectors(np.matvec(link.factors[follower][1], means[1 - follower]))  # cov(f) g
-        self.precision, self.third, self.fourth = map(self.scalars, (precision, *link.bends))
-        self.slope = self.scalars(pull) - self.precision * np.vecdot(self.f, self.g)[:, None]
-        powers = [self._powers(link.spreads.get(name), shape) for name, shape in parameters.items()]
-        self.powers = sparse.hstack([sparse.csr_array((self.size, 0)), *powers], format="csr")
-
-    def _powers(self, spread: Callable[[Floats], Noise] | None, shape: Shape) -> Matrix:
-        """The power of each element of a parameter in each row's precision, which is a monomial in one of them."""
-        size = math.prod(shape)
-        if spread is None:
-            return sparse.csr_array((self.size, size))
-        logs = np.arange(size).reshape(shape) / size
-        base, all_raised, each_raised = (
-            self.scalars(-np.log(plain(spread(np.exp(each)).spread)))[:, 0] for each in (0 * logs, 0 * logs + 1, logs)
-        )
-        powers = np.nan_to_num(all_raised - base)
-        which = np.divide((each_raised - base) * size, powers, out=np.zeros(self.size), where=powers != 0)
-        return sparse.csr_array((powers, which.round().astype(int), np.arange(self.size + 1)), shape=(self.size, size))
-
-    def _across(self, vectors: Floats, paired: Floats | None, scaled: Floats) -> Matrix:
-        own = self.by_followers.T @ self.dotted(1, vectors)
-        own = own if paired is None else own + self.paired(paired)
-        return sparse.hstack([own, self.by_followers.T @ self.powers.multiply(scaled)], format="csc")
-
-    def gauss_newton(self) -> Matrix:
-        """Between the followers' means and the leaders, if the product were linear and its noise known."""
-        return self._across(self.precision * self.f, None, 0 * self.slope)
-
-    def across(self) -> Matrix:
-        """Between the followers' means and the leaders."""
-        return self._across(self.precision * self.f - self.third * self.doubt, -self.slope, -self.slope)
-
-    def probed(self, step: Floats) -> Matrix:
-        """The derivative by each leader of the followers' precision, times a step of theirs."""
-        moved = self.at(0, step)
-        along = np.vecdot(moved, self.g)[:, None]
-        vectors = self.precision * moved - along * (self.third * self.f + self.fourth * self.doubt)
-        return self._across(vectors, self.precision * along, self.precision * along)
-
-    def among_leaders(self) -> Floats:
-        half = self.dotted(1, self.doubt).T @ self.dotted(1, -self.third * self.f - self.fourth * self.doubt / 2)
-        mixed = self.dotted(1, self.precision * self.doubt - self.slope * self.f).T @ self.powers
-        blocks = [[half + half.T, mixed], [mixed.T, sparse.csr_array((mixed.shape[1],) * 2)]]
-        return sparse.block_array(blocks).toarray()
-
-
 class Response:
     """`sides` answer for the two regions. The noise parameters in `beliefs` are replaced by wider ones."""
 
@@ -194,6 +93,7 @@ class Response:
         self.sides = [Side(plan, run) for plan, run in zip(plans, runs, strict=True)]
         self._follower, self._leader = sorted(self.sides, key=lambda side: -side.plan.form.size)
         self._leader.leads = True
+        self._layout = [plan.form for plan in plans], self.sides.index(self._follower)
         names = {name: None for link in links for name in link.spreads}
         rows = sum(link.tie.sides[0].shape[-1] * math.prod(link.tie.shape) for link in links)
         if not (rows and self._leader.plan.form.size):
@@ -219,7 +119,7 @@ class Response:
         if times is None or own is None:
             return False
         self._times = times
-        self._products = [_Curvature(link, self.sides, {n: b.shape for n, b in scales.items()}) for link in links]
+        self._products = [Curvature(link, *self._layout, {n: b.shape for n, b in scales.items()}) for link in links]
         deviations = [belief.log_deviation().ravel() for belief in scales.values()]
         root = linalg.block_diag(_root(own(sparse.eye_array(unknowns, format="csc"))), *map(np.diag, deviations))
         if not root.shape[1]:
@@ -260,13 +160,13 @@ class Response:
         mean, drawn = sampler.mean(), sampler.sample(count, np.random.default_rng(0))
         return np.hstack([(drawn[v.name] - mean[v]).reshape(count, -1) for v in variables])
 
-    def _moves(self, rows: _Rows, every: int = 1) -> Iterator[tuple[Floats, Floats]]:
+    def _moves(self, rows: Rows, every: int = 1) -> Iterator[tuple[Floats, Floats]]:
         """The loadings of the products through their followers and through their leaders."""
         matrices = rows.by_followers[::every], rows.dotted(1, rows.f)[::every]
         loadings: Any = self._follower.loadings, self._leader.loadings
         return zip(*map(_moved, matrices, loadings), strict=True)
 
-    def _is_harmless(self, rows: _Curvature) -> bool:
+    def _is_harmless(self, rows: Curvature) -> bool:
         """Whether the observations stay about as predictable when the correlation of the factors is dropped."""
         every = 1 + rows.size // PROBED_ROWS
         excess = np.concatenate([np.zeros(0), *(-2 * np.vecdot(f, g) for f, g in self._moves(rows, every))])
@@ -280,7 +180,7 @@ class Response:
             return tie.joined(*(side.cut.marginal(query) for side, query in pairs))
         factors = [(side if side.leads else side.cut).marginal(query) for side, query in pairs]
         apart = tie.joined(*factors)
-        rows = _Rows(tie, apart.var.shape, self.sides, [each.mean for each in factors])
+        rows = Rows(tie, apart.var.shape, *self._layout, [each.mean for each in factors])
         added = np.concatenate([np.vecdot(f, f + 2 * g) for f, g in self._moves(rows)])
         return apart._replace(var=np.maximum(apart.var + added.reshape(rows.shape), 0))
 
