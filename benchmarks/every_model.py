@@ -82,7 +82,7 @@ class Survey:
         """The first run may load kernels, so it counts only if it is too slow to repeat."""
         job = partial(self.model.infer, data, learn=self.learn)
         seconds, result = self.timed(job)
-        repeats = 3 if seconds < 0.1 else 1 if seconds < 3 else 0
+        repeats = 3 if seconds < 0.1 else 1 if seconds < 2 else 0
         return min([seconds, *(self.timed(job)[0] for _ in range(repeats))]), result
 
     def in_process(self, interface, arguments, folder, result):
@@ -133,7 +133,7 @@ class Survey:
         self.flag_growth(*costs[1:])
         python, saved, shell, peak = np.transpose(costs)
         figures = sizes, [1e3 * compiling], 1e3 * python, saved, shell, peak / 1e6
-        cells = [" / ".join(f"{x:,.0f}" if x >= 100 else f"{x:.2g}" for x in each) for each in figures]
+        cells = [" / ".join(f"{x:,.0f}" if x >= 10 else f"{x:.2g}" for x in each) for each in figures]
         return [self.name, *cells, "; ".join(dict.fromkeys(self.flags))]
 
 

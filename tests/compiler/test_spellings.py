@@ -60,6 +60,24 @@ def test_an_unknown_may_scale_named_noise():
     assert post.predict({"t": 2})["h"].mean == pytest.approx(post["h"].mean[-1] * np.array([0.9, 0.81]))
 
 
+@pytest.mark.parametrize("y", [Y, GAPPY])
+def test_scaled_noise_may_have_a_name_and_more_noise(y):
+    post = infer(H + "e[t] ~ Normal(0, var=1); shock[t] = exp(h[t] / 2) * e[t]; y[t] = 1 + shock[t]", {"y": y})
+    assert_same(post, infer(H + "y[t] ~ Normal(1, var=exp(h[t]))", {"y": y}), "h")
+    assert post["shock"].mean[3:] == pytest.approx(y[3:] - 1)
+    post = infer(H + "e[t] ~ Normal(0, var=1); y[t] ~ Normal(exp(h[t] / 2) * e[t], var=0.5)", {"y": y})
+    assert_same(post, infer(H + "y[t] ~ Normal(0, var=exp(h[t]) + 0.5)", {"y": y}), "h")
+    h = stats.norm(post["h"].mean[0], post["h"].sd[0])
+    expected = h.expect(lambda h: y[0] * np.exp(h / 2) / (np.exp(h) + 0.5), lb=-20, ub=20)
+    assert post["e"].mean[0] == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize("rate", ["time[i] * exp(b * x[i])", "ifelse(time[i], exp(b * x[i]), 0)"])
+def test_a_row_with_no_exposure_says_nothing(rate):
+    post = infer(B + f"y[i] ~ Poisson({rate})", {"time": [1, 0, 1], "x": X[:3], "y": [2, 0, 1]})
+    assert_same(post, infer(B + "y[i] ~ Poisson(exp(b * x[i]))", {"x": X[[0, 2]], "y": [2, 1]}), "b")
+
+
 def test_draws_of_named_noise_meet_their_equation():
     text = "c[i] ~ Bernoulli(0.4); e[i] ~ Normal(0, var=1); y[i] = 2 * c[i] + e[i]"
     draws = infer(text, {"y": Y}).sample(20, rng=0)

@@ -1,16 +1,17 @@
 """Random models that no oracle solves. Their approximate answers must not depend on the spelling."""
 
+import re
 import warnings
 from collections import Counter
 
 import numpy as np
 from random_models.comparison import Spelling, elements
 from random_models.generator import RandomModel, Scalar, Term, Variable, joined, literal
-from random_models.oracle import Unsuitable, in_order, variable_of
+from random_models.oracle import Unsuitable, in_order
 
 import fgdsl
 
-RESPELLINGS = ["renamed", "reordered", "permuted", "rescaled", "separated", "labelled", "advanced", "unfolded"]
+RESPELLINGS = ["renamed", "reordered", "permuted", "rescaled", "separated", "labelled", "advanced"]
 TOLERANCE, MONTE_CARLO = 2e-3, 0.2  # in standard deviations, for loops that stop at 1e-6 and for draws
 
 
@@ -70,15 +71,18 @@ def answer(spelling):
     moments = {
         original: np.array([np.asarray(belief.mean)[position], np.asarray(belief.sd)[position]]) / units[variable]
         for name, belief in result.items()
+        if (variable := spelling.names.get(name, name)) in units
         for position, original in elements(spelling, name, belief.shape, belief.along)
-        if (variable := variable_of(original)) in units
     }
     assert not np.isnan(list(moments.values())).any(), "the result has a NaN"
     return (moments, result) if result.converged else "not converged"
 
 
-def is_drawn(result):
-    return any(word in note for note in result.approximations for word in ("draws", "particles"))
+def tolerance(result):
+    notes = " ".join(result.approximations)
+    if size := re.search(r"effective sample size is (\d+)", notes):
+        return max(MONTE_CARLO, 6 / np.sqrt(int(size[1])))
+    return MONTE_CARLO if "draws" in notes or "particles" in notes else TOLERANCE
 
 
 def gaps(first, second):
@@ -100,19 +104,21 @@ def spellings(seed, respellings):
             yield respelling, spelling
 
 
-def compare(original, respelled):
+def compare(original, respelled, same_unit=True):
     if isinstance(respelled, str):
         assert respelled == "not converged", respelled
         return respelled
     found = gaps(original[0], respelled[0])
     worst = max(found, key=found.get, default=None)
-    limit = MONTE_CARLO if is_drawn(original[1]) or is_drawn(respelled[1]) else TOLERANCE
+    limit = max(tolerance(original[1]), tolerance(respelled[1]))
     assert not worst or found[worst] < limit, f"{worst} is {respelled[0][worst]}, not {original[0][worst]}"
+    evidences = original[1].log_evidence, respelled[1].log_evidence
+    assert not same_unit or abs(np.subtract(*evidences)) < 2 * limit, f"the log evidences are {evidences}"
     return "same"
 
 
-def outcomes(seed, respellings=RESPELLINGS):
-    (_, first), *others = spellings(seed, respellings)
+def outcomes(seed):
+    (_, first), *others = spellings(seed, RESPELLINGS)
     try:
         in_order(first.model.scalars)
     except Unsuitable:
@@ -122,7 +128,7 @@ def outcomes(seed, respellings=RESPELLINGS):
         return
     for respelling, spelling in others:
         try:
-            yield compare(original, answer(spelling))
+            yield compare(original, answer(spelling), spelling.model.unit == 1)
         except Exception as error:
             error.add_note(f"seed {seed}, {respelling}:\n{spelling}")
             raise

@@ -1,4 +1,4 @@
-"""Whatever is reported exact for a random model agrees with the oracle, in every spelling.
+"""In every spelling of a random model, what is reported exact agrees with the oracle, and the rest with itself.
 
 For a longer search, set FGDSL_SEEDS to a range such as 0:5000.
 """
@@ -7,17 +7,28 @@ import os
 
 import numpy as np
 import pytest
-from random_models.comparison import tally
+from random_models import comparison, invariance
 
 import fgdsl
 
-SEEDS = range(*map(int, os.environ.get("FGDSL_SEEDS", "100:150").split(":")))
+SEEDS, CURVED_SEEDS = (range(*map(int, os.environ.get("FGDSL_SEEDS", s).split(":"))) for s in ("100:150", "500:520"))
 
 
 def test_exact_answers_agree_with_the_oracle():
-    counts = tally(SEEDS)
+    counts = comparison.tally(SEEDS)
     print(dict(counts))
     assert counts["exact"] > 2 * len(SEEDS) * 0.8 and counts["refused"] < 0.03 * counts.total()
+
+
+def test_approximate_answers_do_not_depend_on_the_spelling():
+    counts = invariance.tally(CURVED_SEEDS)
+    print(dict(counts))
+    assert counts["same"] > len(CURVED_SEEDS) / 2 and counts["not converged"] < 0.05 * counts.total()
+
+
+def test_a_filter_predicts_a_vector_that_reads_two_steps():
+    model = fgdsl.parse("u[0] ~ Normal(0, 1); u[t] ~ Normal(u[t-1], 1); y[t] ~ Normal(u[t], 1); w[t] = [u[t], u[t-1]]")
+    assert model.filter({"y": [0, 5, 9]})["w"].mean[0] == pytest.approx([3, 1])
 
 
 @pytest.mark.parametrize("task", ["infer", "most_probable"])

@@ -35,7 +35,7 @@ def normalised(model: TypedModel, query: Collection[str], request: Request) -> T
     if request.task == "most_probable" or not names:
         return model
     unknowns = find_unknowns(model, query, False)
-    for equation in (r for r in unknowns.relations if r.name in unknowns.fitted and _is_equation(r, model)):
+    for equation in (r for r in unknowns.relations if _is_equation(r, unknowns)):
         own = (r for r in unknowns.relations if r.name in names & equation.reads and _is_in_step(r, equation))
         model = _with(model, next(filter(None, (_solved(equation, noise, unknowns, request) for noise in own)), {}))
     return model
@@ -44,7 +44,8 @@ def normalised(model: TypedModel, query: Collection[str], request: Request) -> T
 def _with(model: TypedModel, rewritten: Rewritten) -> TypedModel:
     relations = tuple(new for old in model.relations for new in rewritten.get(old.source, [old]))
     drawn = {relation.name for relation in relations if relation.kind == "~"}
-    return replace(model, relations=relations, abbreviations=model.abbreviations - drawn)
+    named = {new[0].name for old, new in rewritten.items() if old.kind != "=" and new[0].kind == "="}
+    return replace(model, relations=relations, abbreviations=(model.abbreviations | named) - drawn)
 
 
 def _restated(relation: Relation, value: Expr) -> Relation:
@@ -52,10 +53,18 @@ def _restated(relation: Relation, value: Expr) -> Relation:
     return replace(relation, kind="=" if kind == "=" else "~", value=value, source=replace(relation.source, kind=kind))
 
 
-def _is_equation(relation: Relation, model: TypedModel) -> bool:
-    """Whether it is an `=` that does more than name an expression."""
-    is_name = relation.name in model.abbreviations and not model.variables[relation.name].observed
-    return relation.kind == "=" and not is_name
+def _is_equation(relation: Relation, unknowns: Unknowns) -> bool:
+    """Whether it bears on the fit and is an `=`, or a Normal whose mean no rule could take without a tangent."""
+    if relation.name not in unknowns.fitted:
+        return False
+    if relation.kind == "=":
+        return relation.name in unknowns.latent or unknowns.variables[relation.name].observed
+    law = relation.value
+    return _is_simple(law) and unknowns.is_known(law.args[1]) and not is_affine(law.args[0], unknowns.in_ties)
+
+
+def _is_simple(law: Expr) -> bool:
+    return law.value == "Normal" and law.args[1].args[0].rank < 2
 
 
 def _is_plain(elements: Expr | None, plate: Plate) -> bool:
@@ -82,16 +91,19 @@ def _inlined(definition: Relation, model: TypedModel, query: Collection[str]) ->
 
 
 def _private(model: TypedModel, request: Request) -> set[str]:
-    """Those that one equation reads in the whole model, since a prediction may ask for what this query leaves out."""
+    """Those that one statement reads, perhaps through names, in the whole model: a prediction may ask for any part."""
     readers = Counter(name for relation in model.relations for name in relation.reads)
     definitions = Counter(relation.name for relation in model.relations)
     named = {*request.factorize, *dict(request.messages)}.union(*(request.sequel.blocks if request.sequel else ()))
-    read = {name for relation in model.relations if _is_equation(relation, model) for name in relation.reads}
-    return {
+    names = {
         name
         for name, v in model.variables.items()
-        if name in read - named and readers[name] == definitions[name] == 1 and not (v.observed or v.declared)
+        if readers[name] == definitions[name] == 1 and v.dims and not (v.observed or v.declared or name in named)
     } - looked_up(model)
+    only_names = [r for r in model.relations if r.name in model.abbreviations and not model.variables[r.name].observed]
+    while shared := {name for r in only_names if r.name not in names for name in r.reads & names}:
+        names -= shared
+    return names - model.abbreviations
 
 
 def _is_in_step(noise: Relation, equation: Relation) -> bool:
@@ -106,27 +118,40 @@ def _is_in_step(noise: Relation, equation: Relation) -> bool:
 
 def _solved(equation: Relation, noise: Relation, unknowns: Unknowns, request: Request) -> Rewritten:
     assert noise.target and equation.target
-    variable, law, is_asked = unknowns.variables[equation.name], noise.value, noise.name in unknowns.query
+    variable, law = unknowns.variables[equation.name], noise.value
+    is_asked = noise.name in unknowns.query or sum(noise.name in r.reads for r in unknowns.relations) > 1
     if variable.values == "binary" and not variable.declared and law.value == "Bernoulli":
         can_sum = not (is_asked or noise.target.shape) and unknowns.is_known(law)
         return {equation.source: [_restated(equation, _chance(equation.value, noise))]} if can_sum else {}
-    if variable.states or law.value not in SHIFTED or not (split := linear_in(equation.value, noise.target)):
+    mean, blur = (equation.value, ZERO) if equation.kind == "=" else _moments(equation.value)
+    if variable.states or law.value not in SHIFTED or not (split := linear_in(mean, noise.target)):
         return {}
     rest, scale = split
-    is_simple = law.value == "Normal" and law.args[1].args[0].rank < 2
-    if not (is_simple or _is_never_zero(scale)):
+    if not (_is_simple(law) or (_is_never_zero(scale) and blur == ZERO)):
         return {}
-    solved = {equation.source: [_restated(equation, _shifted(law, rest, scale, equation.target))]}
+    if blur != ZERO and not any(unknowns.variables[name].dims for name in scale.variables & unknowns.real):  # a grid
+        return {}
+    shifted = _shifted(law, rest, scale, equation.target)
+    shifted = shifted if blur == ZERO else _normal(shifted, shifted.args[0], apply("+", _moments(shifted)[1], blur))
+    solved = {equation.source: [_restated(equation, shifted)]}
     if not is_asked:
         return solved
     if not variable.observed or equation.name in unknowns.latent:  # a region takes a chain's shocks as they are
-        is_linear = is_gaussian(noise, unknowns) and is_affine(equation.value, unknowns)
+        is_linear = is_gaussian(noise, unknowns) and is_affine(mean, unknowns)
         if unknowns.is_tabular(scale) and not (is_linear and request.having(Particles)):
             return {}
-    elif variable.gaps and not is_simple:
+    elif variable.gaps and not _is_simple(law):
         return {}
     others = (replace(noise, plate=plate) for plate in _ends(equation.plate) if noise.plate != equation.plate)
-    return solved | {noise.source: [_residual(equation, noise, rest, scale, unknowns), *others]}
+    return solved | {noise.source: [_residual(equation, noise, split, blur, unknowns), *others]}
+
+
+def _moments(law: Expr) -> tuple[Expr, Expr]:
+    return law.args[0], variance_of(law.args[1])
+
+
+def _normal(like: Expr, mean: Expr, variance: Expr) -> Expr:
+    return like.with_args(mean, Expr("noise", variance, value="var", shape=variance.shape, span=like.args[1].span))
 
 
 def _chance(condition: Expr, noise: Relation) -> Expr:
@@ -156,25 +181,31 @@ def _shifted(law: Expr, rest: Expr, scale: Expr, target: Expr) -> Expr:
     return Expr("distribution", *others, mean, spread, value=law.value, shape=target.shape, span=law.span)
 
 
-def _residual(equation: Relation, noise: Relation, rest: Expr, scale: Expr, unknowns: Unknowns) -> Relation:
-    """The noise from the equation's value. It keeps its own law where the value is missing, or the scale is 0."""
+def _residual(equation: Relation, noise: Relation, split: tuple[Expr, Expr], blur: Expr, unknowns: Unknowns) -> Relation:
+    """The noise given the equation's value, to which the variance `blur` was added.
+
+    It keeps its own law where the value is missing, or the scale is 0.
+    """
     assert equation.target
-    value, idle = equation.target, []
+    (rest, scale), value, idle = split, equation.target, []
     if equation.name in unknowns.predicted:
         value = subscript(Expr("seen", value=equation.name, shape=value.base.shape), *value.positions)
         idle.append(missing := Expr("missing", value, shape=value.shape))
         value = apply("ifelse", missing, ZERO, value)
-    if not _is_never_zero(scale):
-        idle.append(apply("==", scale, ZERO) if unknowns.is_tabular(scale) else ZERO)
+    if not _is_never_zero(scale) and (unknowns.real | unknowns.parameters).isdisjoint(scale.variables):
+        idle.append(apply("==", scale, ZERO))
         scale = apply("+", scale, idle[-1])
-    found, noise = apply("/", apply("-", value, rest), scale), replace(noise, plate=equation.plate)
-    if not (idle := [case for case in idle if case != ZERO]):
-        return _restated(noise, found)
-    is_idle = idle[0] if len(idle) == 1 else apply("or", *idle)
-    mean, spread = noise.value.args
-    variance = times(is_idle, variance_of(spread))
-    spread = Expr("noise", variance, value="var", shape=variance.shape, span=spread.span)
-    return replace(noise, value=noise.value.with_args(apply("ifelse", is_idle, mean, found), spread))
+    error, noise = apply("-", value, rest), replace(noise, plate=equation.plate)
+    if not idle and blur == ZERO:
+        return _restated(noise, apply("/", error, scale))
+    (mean, variance), found, left = _moments(noise.value), apply("/", error, scale), ZERO
+    if blur != ZERO:
+        share = apply("/", variance, apply("+", times(apply("^", scale, number(2)), variance), blur))
+        left, gain = times(share, blur), times(share, scale)
+        found = apply("+", mean, times(gain, apply("-", error, times(scale, mean))))
+    for case in idle:
+        found, left = apply("ifelse", case, mean, found), apply("ifelse", case, variance, left)
+    return replace(noise, value=_normal(noise.value, found, left))
 
 
 def _ends(plate: Plate) -> Iterator[Plate]:

@@ -60,7 +60,8 @@ def logarithm(expr: Expr) -> Expr:
         return apply("+" if expr.op == "*" else "-", *map(logarithm, expr.args))
     if expr.op == "^" and expr.args[0].op == "exp":
         return apply("*", expr.args[1], logarithm(expr.args[0]))
-    if expr.op == "ifelse" and any(logarithm(arg).op != "log" for arg in expr.args[1:]):
+    branches = [arg for arg in expr.args[1:] if not (arg.op == "number" and arg.value > 0)]
+    if expr.op == "ifelse" and branches and all(arg.op == "exp" for arg in branches):
         return expr.with_args(expr.args[0], *map(logarithm, expr.args[1:]))
     return apply("log", expr, span=expr.span)
 
