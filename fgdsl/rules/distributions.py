@@ -164,21 +164,26 @@ class Poisson(Law):
 
 @dataclass
 class LogPoisson(Law):
-    """Poisson(exp(log_rate)), whose density does not overflow."""
+    """Poisson(exposure · exp(log_rate)), whose density does not overflow."""
 
     log_rate: Any
+    exposure: Any = None
+
+    @property
+    def _log_mean(self) -> Any:
+        return self.log_rate if self.exposure is None else self.log_rate + np.log(self.exposure)
 
     def log_density(self, value: Any) -> Floats:
-        linear = (1.0 * value) * self.log_rate
+        linear = (1.0 * value) * (log_mean := self._log_mean)
         if math.isnan(np.vdot(plain(linear), plain(linear))):  # no events at a rate of 0
             linear = np.where(value == 0, 0.0, linear)
-        return linear - np.exp(self.log_rate) - _log_factorial(value)
+        return linear - np.exp(log_mean) - _log_factorial(value)
 
     def moments(self) -> tuple[Any, Any]:
-        return Poisson(np.exp(self.log_rate)).moments()
+        return Poisson(np.exp(self._log_mean)).moments()
 
     def draw(self, rng: Generator, shape: Shape) -> Array:
-        return Poisson(np.exp(self.log_rate)).draw(rng, shape)
+        return Poisson(np.exp(self._log_mean)).draw(rng, shape)
 
 
 @dataclass

@@ -5,8 +5,9 @@ from __future__ import annotations
 from fgdsl.compiler.graph import rewrite
 from fgdsl.compiler.graph.projections import is_affine, products
 from fgdsl.compiler.graph.unknowns import Unknowns
-from fgdsl.compiler.semantics.expressions import Expr
+from fgdsl.compiler.semantics.expressions import Expr, add_up, terms
 from fgdsl.compiler.semantics.model import Relation
+from fgdsl.compiler.semantics.statements import checked
 
 
 def law_of(relation: Relation) -> Expr:
@@ -16,7 +17,11 @@ def law_of(relation: Relation) -> Expr:
         return Expr("distribution", value, value="Certain", shape=value.shape, span=value.span)
     rate = value.args[0].args[0] if value.value == "Poisson" and value.args[0].op == "check" else None
     if rate is not None and rate.variables and (log_rate := rewrite.logarithm(rate)).op != "log":
-        return Expr("distribution", log_rate, value="LogPoisson", shape=value.shape, span=value.span)
+        # A row's exposure stays out of the projection, as it may be 0.
+        offset = next((term for term in terms(log_rate) if term.op == "log" and term.indices and not term.variables), None)
+        args = [add_up([term for term in terms(log_rate) if term is not offset]) if offset else log_rate]
+        args += [checked(offset.args[0], value.args[0].value[0])] if offset else []
+        return Expr("distribution", *args, value="LogPoisson", shape=value.shape, span=value.span)
     return value
 
 
