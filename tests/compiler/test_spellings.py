@@ -53,10 +53,22 @@ def test_the_noise_of_a_step_with_no_equation_keeps_its_prior():
     assert post["e"].var == pytest.approx([3, *(post["b"].var * Y[:-1] ** 2)])
 
 
-def test_an_unknown_may_scale_named_noise():
-    post = infer(H + "e[t] ~ Normal(0, var=1); y[t] = exp(h[t] / 2) * e[t]", {"y": Y})
+@pytest.mark.parametrize(
+    "text",
+    [
+        "e[t] ~ Normal(0, var=1); y[t] = exp(h[t] / 2) * e[t]",
+        "e[n] ~ Normal(0, var=1); y[t] = exp(h[t] / 2) * e[t]; large[t] = e[t] > 2",
+        "e[t] ~ Normal(0, var=1); y = exp(h / 2) * e",
+    ],
+)
+def test_an_unknown_may_scale_named_noise(text):
+    post = infer(H + text, {"y": Y})
     assert_same(post, infer(H + "y[t] ~ Normal(0, var=exp(h[t]))", {"y": Y}), "h")
     assert post["e"].mean == pytest.approx(Y * np.exp(post["h"].var / 8 - post["h"].mean / 2))
+
+
+def test_a_chain_with_named_noise_goes_on():
+    post = infer(H + "e[t] ~ Normal(0, var=1); y[t] = exp(h[t] / 2) * e[t]", {"y": Y})
     assert post.predict({"t": 2})["h"].mean == pytest.approx(post["h"].mean[-1] * np.array([0.9, 0.81]))
 
 

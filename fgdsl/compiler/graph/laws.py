@@ -18,7 +18,9 @@ def law_of(relation: Relation) -> Expr:
     rate = value.args[0].args[0] if value.value == "Poisson" and value.args[0].op == "check" else None
     if rate is not None and rate.variables and (log_rate := rewrite.logarithm(rate)).op != "log":
         # A row's exposure stays out of the projection, as it may be 0.
-        offset = next((term for term in terms(log_rate) if term.op == "log" and term.indices and not term.variables), None)
+        offset = next(
+            (term for term in terms(log_rate) if term.op == "log" and term.indices and not term.variables), None
+        )
         args = [add_up([term for term in terms(log_rate) if term is not offset]) if offset else log_rate]
         args += [checked(offset.args[0], value.args[0].value[0])] if offset else []
         return Expr("distribution", *args, value="LogPoisson", shape=value.shape, span=value.span)

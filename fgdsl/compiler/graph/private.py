@@ -1,4 +1,4 @@
-"""Rewrites equations round variables that nothing else reads, so that a model runs alike however it is spelled.
+"""Rewrites equations whose noise is a variable of its own, so that a model runs alike however it is spelled.
 
 | written                                    | runs as                                          |
 | `e[t] ~ Normal(0, R); y[t] = f + c * e[t]` | `y[t] ~ Normal(f, c^2 * R)`, and e follows from y |
@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
+from fgdsl.compiler.graph import rewrite
 from fgdsl.compiler.graph.laws import is_gaussian
 from fgdsl.compiler.graph.projections import is_affine, linear_in, times, variance_of
 from fgdsl.compiler.graph.unknowns import Unknowns, find_unknowns, looked_up
@@ -31,13 +32,17 @@ def normalised(model: TypedModel, query: Collection[str], request: Request) -> T
     for truth in (r for r in model.relations if r.plate and r.name in model.abbreviations and is_truth(r.value)):
         if request.task != "filter" and truth in model.relations:  # in a filter, its reader's step may be later
             model = _with(model, _inlined(truth, model, query))
-    names = _private(model, request)
+    names = _candidates(model, request)
     if request.task == "most_probable" or not names:
         return model
     unknowns = find_unknowns(model, query, False)
-    for equation in (r for r in unknowns.relations if _is_equation(r, unknowns)):
-        own = (r for r in unknowns.relations if r.name in names & equation.reads and _is_in_step(r, equation))
-        model = _with(model, next(filter(None, (_solved(equation, noise, unknowns, request) for noise in own)), {}))
+    fit = [r for r in unknowns.relations if not r.target or (r.name in unknowns.fitted and not _is_name(r, unknowns))]
+    readers = Counter(name for relation in fit for name in relation.reads)
+    definitions = {r.name: r for r in fit if r.name in names and readers[r.name] == 1 and r.kind == "~"}
+    for equation in (relation for relation in fit if _is_equation(relation, unknowns)):
+        own = (name for name in sorted(definitions.keys() & equation.reads) if not _is_lagged(name, equation, model))
+        pairs = filter(None, (_in_step(equation, definitions[name]) for name in own))
+        model = _with(model, next(filter(None, (_solved(*pair, unknowns, request) for pair in pairs)), {}))
     return model
 
 
@@ -53,12 +58,14 @@ def _restated(relation: Relation, value: Expr) -> Relation:
     return replace(relation, kind="=" if kind == "=" else "~", value=value, source=replace(relation.source, kind=kind))
 
 
+def _is_name(relation: Relation, unknowns: Unknowns) -> bool:
+    return relation.name in unknowns.predicted and not unknowns.variables[relation.name].observed
+
+
 def _is_equation(relation: Relation, unknowns: Unknowns) -> bool:
-    """Whether it bears on the fit and is an `=`, or a Normal whose mean no rule could take without a tangent."""
-    if relation.name not in unknowns.fitted:
-        return False
-    if relation.kind == "=":
-        return relation.name in unknowns.latent or unknowns.variables[relation.name].observed
+    """Whether it is an `=`, or a Normal whose mean no rule could take without a tangent."""
+    if relation.kind != "~":
+        return relation.kind == "="
     law = relation.value
     return _is_simple(law) and unknowns.is_known(law.args[1]) and not is_affine(law.args[0], unknowns.in_ties)
 
@@ -90,30 +97,38 @@ def _inlined(definition: Relation, model: TypedModel, query: Collection[str]) ->
     return inlined if is_link and is_of_reals and definition.name not in query else {}
 
 
-def _private(model: TypedModel, request: Request) -> set[str]:
-    """Those that one statement reads, perhaps through names, in the whole model: a prediction may ask for any part."""
-    readers = Counter(name for relation in model.relations for name in relation.reads)
+def _candidates(model: TypedModel, request: Request) -> set[str]:
     definitions = Counter(relation.name for relation in model.relations)
     named = {*request.factorize, *dict(request.messages)}.union(*(request.sequel.blocks if request.sequel else ()))
-    names = {
-        name
-        for name, v in model.variables.items()
-        if readers[name] == definitions[name] == 1 and v.dims and not (v.observed or v.declared or name in named)
-    } - looked_up(model)
-    only_names = [r for r in model.relations if r.name in model.abbreviations and not model.variables[r.name].observed]
-    while shared := {name for r in only_names if r.name not in names for name in r.reads & names}:
-        names -= shared
-    return names - model.abbreviations
+    free = (v.name for v in model.variables.values() if v.dims and not (v.observed or v.declared))
+    return {name for name in free if definitions[name] == 1} - named - model.abbreviations - looked_up(model)
 
 
-def _is_in_step(noise: Relation, equation: Relation) -> bool:
-    """Whether each element of the equation has its own element of the noise, under the same subscripts."""
+def _is_lagged(name: str, equation: Relation, model: TypedModel) -> bool:
+    """Whether another statement reads it at an earlier step, so that a forecast would need its belief."""
+    readers = (r for r in model.relations if name in r.reads and r.source is not equation.source)
+    return any(
+        not all(index.is_whole for index in r.plate)
+        or (r.name in model.abbreviations and _is_lagged(r.name, equation, model))
+        for r in readers
+    )
+
+
+def _in_step(equation: Relation, noise: Relation) -> tuple[Relation, Relation] | None:
+    """The two in the same indices, if each element of the equation has its own element of the noise."""
     assert noise.target and equation.target
-    is_defined = noise.plate == equation.plate or all(index.is_whole for index in noise.plate)
-    is_plain = all(_is_plain(relation.target, equation.plate) for relation in (noise, equation))
+    if (len(noise.plate), noise.target.rank) != (len(equation.plate), equation.target.rank):
+        equation, noise = rewrite.elementwise(equation), rewrite.elementwise(noise)
+        assert noise.target and equation.target
+    is_plain = all(_is_plain(relation.target, relation.plate) for relation in (noise, equation))
+    if not is_plain or (len(noise.plate), noise.target.rank) != (len(equation.plate), equation.target.rank):
+        return None
+    renaming = dict(zip(noise.target.positions, equation.target.positions, strict=True))
+    plate = tuple(own._replace(name=other.name) for own, other in zip(noise.plate, equation.plate, strict=True))
+    noise = replace(noise, plate=plate, target=noise.target.replace(renaming), value=noise.value.replace(renaming))
+    is_defined = plate == equation.plate or all(index.is_whole for index in plate)
     read = set(equation.value.parts(lambda part: part.variable == noise.name))
-    is_alike = noise.target.rank == equation.target.rank
-    return noise.kind == "~" and is_defined and is_plain and is_alike and read == {noise.target}
+    return (equation, noise) if is_defined and read == {noise.target} else None
 
 
 def _solved(equation: Relation, noise: Relation, unknowns: Unknowns, request: Request) -> Rewritten:
@@ -142,7 +157,7 @@ def _solved(equation: Relation, noise: Relation, unknowns: Unknowns, request: Re
             return {}
     elif variable.gaps and not _is_simple(law):
         return {}
-    others = (replace(noise, plate=plate) for plate in _ends(equation.plate) if noise.plate != equation.plate)
+    others = (replace(noise, plate=plate) for plate in _ends(equation.plate) if all(i.is_whole for i in noise.plate))
     return solved | {noise.source: [_residual(equation, noise, split, blur, unknowns), *others]}
 
 
@@ -181,7 +196,9 @@ def _shifted(law: Expr, rest: Expr, scale: Expr, target: Expr) -> Expr:
     return Expr("distribution", *others, mean, spread, value=law.value, shape=target.shape, span=law.span)
 
 
-def _residual(equation: Relation, noise: Relation, split: tuple[Expr, Expr], blur: Expr, unknowns: Unknowns) -> Relation:
+def _residual(
+    equation: Relation, noise: Relation, split: tuple[Expr, Expr], blur: Expr, unknowns: Unknowns
+) -> Relation:
     """The noise given the equation's value, to which the variance `blur` was added.
 
     It keeps its own law where the value is missing, or the scale is 0.
