@@ -32,6 +32,11 @@ MODELS = {
     ),
     "season": ("g[0:3] ~ Normal(0, 9); g[t] ~ Normal(-sum(g[t-3:t]), 0.1); y[t] ~ Normal(g[t], 1)", {}, {"y": Y}),
     "autoregression": ("c ~ Normal(0, 1); y[t] ~ Normal(c + 0.5 * y[t-1] - 0.2 * y[t-2], 1)", {}, {"y": GAPS}),
+    "autoregression with a start": (
+        "c ~ Normal(0, 1); y[0] ~ Normal(c, 4); y[t] ~ Normal(c + 0.5 * y[t-1], 1)",
+        {},
+        {"y": Y},
+    ),
     "groups": ("m ~ Normal(0, 1); u[j] ~ Normal(m, 1); y[i] ~ Normal(u[g[i]], 1)", {}, {"g": GROUP, "y": Y}),
     "hidden Markov": (HMM, {"A": A}, {"y": GAPS}),
     "second order": (

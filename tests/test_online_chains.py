@@ -67,6 +67,12 @@ def test_any_spelling_gives_the_filter(spelling, tmp_path):
     assert_follows_the_filter(model, {}, {"y": Y}, (0, 2, 3, 4, 6, 7, 8, 12), tmp_path, messages=messages)
 
 
+def test_states_that_are_partly_seen(tmp_path):
+    model = fgdsl.parse(REGIME + "x[0] ~ Normal(0, 1); x[t] ~ Normal(s[t-1] * x[t-1], 1); y[t] ~ Normal(x[t], 1)")
+    rows = {"y": Y[:8], "s": np.array([1, 0, np.nan, 1, np.nan, np.nan, 1, 0])}
+    assert_follows_the_filter(model, {}, rows, (0, 3, 4, 6, 7, 8), tmp_path, messages={"x": Mixture(64)})
+
+
 def test_refreshed_particles_give_the_filter(tmp_path):
     model, y = fgdsl.parse(LEVEL + "v ~ Gamma(shape=1, rate=1); y[t] ~ Normal(x[t], v)"), np.tile(Y, 10)
     assert "moved" in model.filter({"y": y}, messages={"x": Particles(300)}).approximations[1]

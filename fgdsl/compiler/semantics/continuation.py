@@ -166,7 +166,7 @@ def continued(model: TypedModel, sequel: Sequel) -> TypedModel:
             dims = (*(index.dim for index in relation.plate), *(relation.target.shape if relation.target else ()))
             return any(dim.root.name in grown for dim in dims)
         if model.variables[relation.name].observed:
-            return relation.name in sequel.given
+            return relation.name in sequel.given and not _starts_chain(relation, sequel.axes)
         own = relation.target.shape
         return any(dim.root.name in sequel.rows for dim in own) or not any(
             map(is_appended, relation.reads | {relation.name})

@@ -19,7 +19,7 @@ from fgdsl.compiler.semantics.model import TypedModel
 from fgdsl.compiler.sequential.printer import RowPrinter
 from fgdsl.compiler.sequential.roles import HIDDEN, Roles, held_steps, is_bent, movable, nonlinear_names, time_axis
 from fgdsl.compiler.sequential.stages import STATE, Stage
-from fgdsl.message_types import Particles
+from fgdsl.message_types import Mixture, Particles
 
 
 def schedule_chain(
@@ -90,6 +90,8 @@ def _plan(context: Context, roles: Roles, timeline: str) -> str:
         arguments += f", rescue={Particles().count}"
     if roles.method:
         return f"sequential.Mixture({int(roles.method.components)}, {arguments})"
+    if counts := [each.components for each in context.request.having(Mixture).values()]:
+        arguments += f", count={int(max(counts))}"
     return f"sequential.SigmaPoints({arguments})"
 
 

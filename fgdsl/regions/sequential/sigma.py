@@ -22,10 +22,11 @@ SHORTEST_STRIDE, MANY_ITERATIONS = 0.1, 100
 
 
 class SigmaPoints(Mixture):
-    """Functions that no tape can hold run as a mixture of one, whose smoother makes a single pass."""
+    """Functions that no tape can hold run as a mixture, whose smoother makes a single pass."""
 
-    def __init__(self, timeline: Timeline, why: str, bent: Sequence[str] = (), rescue: int = 0) -> None:
-        super().__init__(1, timeline, why, bent, rescue)
+    def __init__(self, timeline: Timeline, why: str, bent: Sequence[str] = (), rescue: int = 0, count: int = 8) -> None:
+        """`count` is for a mixture that an earlier run left, or that a later one makes, where states go unobserved."""
+        super().__init__(count, timeline, why, bent, rescue)
         is_normal = all(isinstance(factor, Normal) or factor.phase == 2 for factor in timeline.factors)
         is_normal &= all(len(part.log_weights) == 1 and part.is_gaussian.all() for part in timeline.past.parts)
         try:
