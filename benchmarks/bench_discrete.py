@@ -17,7 +17,7 @@ sys.path.append(str(MODELS.parent / "tests"))
 import examples_discrete as examples
 
 JAX_PYTHON = os.environ.get("FGDSL_JAX_PYTHON")
-CHAINS = [(1_000_000, 8, 3, 3), (100_000, 64, 5, 3), (200, 8, 1, 1)]  # steps, states, goals for marginals and Viterbi
+CHAINS = [(1_000_000, 8, 8, 3), (100_000, 64, 5, 3), (200, 8, 1, 1)]  # steps, states, goals for marginals and Viterbi
 
 
 def compiled(model, data, **keywords):
@@ -123,7 +123,7 @@ def ldpc():
     errors, peer_errors = words.any(axis=1).sum(), peer_words.any(axis=1).sum()
     assert errors <= peer_errors
     job, note = "(3,6) LDPC code, 4,000 bits, 200 frames at 2 dB", f"{errors} frame errors against {peer_errors}"
-    yield Row(job, seconds, "ldpc (product-sum)", peer_seconds, 20, note)
+    yield Row(job, seconds, "ldpc (product-sum)", peer_seconds, 50, note)
 
 
 def ising():

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fgdsl.arrays import MEMORY_LIMIT, Array, Integers, Mask, Shape
+from fgdsl.arrays import MEMORY_LIMIT, Array, Integers, Mask, Shape, largest, smallest
 from fgdsl.errors import InferenceError
 from fgdsl.regions import discrete
 from fgdsl.regions.discrete.factors import Elements, Site, Together
@@ -114,7 +114,7 @@ def _unbroken_range(column: Integers) -> Integers | None:
     """All numbers from the column's least to its largest, if a quick look finds each of them in it."""
     if not column.size:
         return None
-    least, most = int(column.min()), int(column.max())
+    least, most = int(smallest(column)), int(largest(column))
     if most - least >= SAMPLED:
         return None
     found = np.bincount(column.ravel()[:SAMPLED] - least)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fgdsl.arrays import MEMORY_LIMIT, Array, Floats, Integers, Mask, Shape
+from fgdsl.arrays import MEMORY_LIMIT, Array, Floats, Integers, Mask, Shape, largest
 from fgdsl.errors import InferenceError
 
 
@@ -184,7 +184,7 @@ def table(
     scope = _scope(ports, own_plate, label, time, rows)
     if weights.shape[: len(ports)] != scope[1]:
         weights = np.broadcast_to(weights, scope[1] + weights.shape[len(ports) :])
-    if choice is not None and choice.size and np.maximum.reduce(choice.view(np.uintp), None) >= weights.shape[-1]:
+    if choice is not None and choice.size and largest(choice.view(np.uintp)) >= weights.shape[-1]:
         raise IndexError(f"`which` must choose among {weights.shape[-1]} tables")
     return Table(*scope, log_weights=weights, which=choice)
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fgdsl.arrays import Array, Integers, Shape, with_rank
+from fgdsl.arrays import Array, Integers, Shape, broadcast, with_rank
 from fgdsl.regions.discrete.factors import Across, Elements, Factor, Variable
 from fgdsl.regions.discrete.form import Run, Scope
 
@@ -40,7 +40,7 @@ class Split(NamedTuple):
         for axes in (self.batch, self.others):
             constant = all(array.shape[axis] == 1 for axis in axes)
             wanted.append(tuple(1 if constant else self.shape[axis] for axis in axes))
-        spread = np.broadcast_to(array.transpose(self.batch + self.others), wanted[0] + wanted[1])
+        spread = broadcast(array.transpose(self.batch + self.others), wanted[0] + wanted[1])
         return spread.reshape(prod(wanted[0]), prod(wanted[1]))
 
     def per_row(self, array: Array) -> Array:

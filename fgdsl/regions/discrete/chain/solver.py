@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.random import Generator
 
-from fgdsl.arrays import Array, Floats, Integers
+from fgdsl.arrays import Array, Floats, Integers, keep_freed_memory
 from fgdsl.kernels import both, split
 from fgdsl.regions.discrete.chain import kernels
 from fgdsl.regions.discrete.chain.kernels import Chain
@@ -44,9 +44,13 @@ CACHED_ENTRIES = 1 << 15
 class Solver:
     def __init__(self, form: Form) -> None:
         self.form, self.length = form, form.batch * form.node_count
-        self.pairs = [block for block in form.tables if len(block.nodes) == 2]
-        self.singles = [block for block in form.tables if len(block.nodes) == 1]
-        if all(block.log_weights.shape[-1] == 1 for block in self.pairs) and self.length <= REMEMBERED_ELEMENTS:
+        self.pairs: list[Block] = []
+        self.singles: list[Block] = []
+        links_vary = False
+        for block in form.tables:
+            (self.pairs if len(block.nodes) == 2 else self.singles).append(block)
+            links_vary |= len(block.nodes) == 2 and block.log_weights.shape[-1] > 1
+        if not links_vary and self.length <= REMEMBERED_ELEMENTS:
             self.paths = form.memory.structural("paths", Paths, form, self.pairs)
         else:
             self.paths = _per_fit(form, "paths", partial(Paths, form), self.pairs)
@@ -55,6 +59,8 @@ class Solver:
         self.size = self.paths.size
         self.is_long = self.length * (self.size**2 + 32) > THREADED_WORK
         self.summary = f"chain of {self.length} steps with {self.size} states"
+        if self.is_long:
+            keep_freed_memory()
         if form.clamps is not None:
             self.singles.append(Block((np.arange(form.node_count),), clamp_weights(self.size), form.clamps + 1))
         self.emissions = _per_fit(form, "emissions", self.paths.place_singles, self.singles)

@@ -121,13 +121,14 @@ class Weights:
 def _add_evidence(
     evidence: Floats, copies: Integers, offsets: Integers, nodes: Integers, log_weights: Floats, which: Integers
 ) -> None:
-    step = 1 if which.shape[1] > 1 else 0
+    short_loops()
+    step = np.uintp(which.shape[1] > 1)
     for c in range(len(copies)):
-        copy = copies[c] if len(which) > 1 else 0
-        for state in range(len(log_weights)):
-            for row in range(len(nodes)):
-                place = np.uintp(offsets[np.uintp(nodes[row])] + state)
-                evidence[c, place] += log_weights[state, np.uintp(which[copy, np.uintp(row * step)])]
+        choice, own = which[copies[c] if len(which) > 1 else 0], evidence[c]
+        for row in range(np.uintp(len(nodes))):
+            first, table = np.uintp(offsets[np.uintp(nodes[row])]), np.uintp(choice[row * step])
+            for state in range(np.uintp(len(log_weights))):
+                own[first + state] += log_weights[state, table]
 
 
 @nested
