@@ -16,7 +16,7 @@ from fgdsl.regions.gaussian.draws import AtPoint, Sampler, Values
 from fgdsl.regions.gaussian.factors import Port
 from fgdsl.regions.gaussian.mode import log_weight_at
 from fgdsl.regions.gaussian.plan import Plan
-from fgdsl.regions.gaussian.rows import _lowered
+from fgdsl.regions.gaussian.sparse.rows import lowered
 from fgdsl.rules.messages import Moments, Site
 from fgdsl.runtime import ep
 from fgdsl.runtime.options import Options
@@ -44,7 +44,7 @@ class _Guide:
     @cached_property
     def rows(self) -> dict[Port, tuple[Floats, Floats]]:
         """Each port's dense matrix and its offset."""
-        lowered = {port: _lowered(port.projection, self.plan.form) for port in self.plan.ports}
+        lowered = {port: lowered(port.projection, self.plan.form) for port in self.plan.ports}
         return {port: (each.matrix.toarray(), each.offset) for port, each in lowered.items()}
 
     def log_sites(self, at: dict[Port, Floats]) -> Any:

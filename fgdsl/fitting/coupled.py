@@ -14,7 +14,7 @@ import numpy as np
 from fgdsl.arrays import Floats
 from fgdsl.regions.gaussian.factors import Port
 from fgdsl.regions.gaussian.plan import Plan, Solution
-from fgdsl.regions.gaussian.rows import _lowered
+from fgdsl.regions.gaussian.sparse.rows import lowered
 from fgdsl.rules.messages import Moments, Site
 from fgdsl.runtime import ep
 
@@ -36,7 +36,7 @@ class Loop(ep.Loop):
         self.log_evidence = self.log_evidence  # that of the sites as EP left them
         sites = {port: self.site(port) for port in plan.ports}
         joint = plan.given(sites).joint  # type: ignore[attr-defined]
-        rows = [_lowered(port.projection, plan.form) for port in plan.ports]
+        rows = [lowered(port.projection, plan.form) for port in plan.ports]
         loadings = np.vstack([each.matrix @ joint.root for each in rows])
         cavities = {port: self.belief.cavity(port) for port in plan.ports}
         if not loadings.size or not all(np.all((each.var >= 0) & (each.var < np.inf)) for each in cavities.values()):

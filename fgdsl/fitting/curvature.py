@@ -16,8 +16,8 @@ from fgdsl.arrays import Floats, Shape
 from fgdsl.fitting.products import Moments, Product
 from fgdsl.fitting.ties import Summary, precision_of
 from fgdsl.regions.gaussian.factors import Form
-from fgdsl.regions.gaussian.rows import _lowered
-from fgdsl.regions.gaussian.sparse_equalities import Matrix
+from fgdsl.regions.gaussian.sparse.equalities import Matrix
+from fgdsl.regions.gaussian.sparse.rows import lowered
 from fgdsl.rules.normal import Noise
 from fgdsl.tracing import plain
 
@@ -41,7 +41,7 @@ class Rows:
     ) -> None:
         self.shape, self.size, self.width = shape, math.prod(shape), tie.sides[0].shape[-1]
         order = follower, 1 - follower
-        self.matrices = [_lowered(tie.sides[n], forms[n]).matrix for n in order]
+        self.matrices = [lowered(tie.sides[n], forms[n]).matrix for n in order]
         self.places = [self.vectors(np.arange(tie.sides[n].size).reshape(tie.sides[n].shape)) for n in order]
         self.f, self.g = (self.vectors(means[n]) for n in order)
         self.by_followers = self.dotted(0, self.g)

@@ -26,8 +26,8 @@ from fgdsl.regions.gaussian.draws import Sampler
 from fgdsl.regions.gaussian.factors import Port, Query
 from fgdsl.regions.gaussian.linear import Linear
 from fgdsl.regions.gaussian.plan import Plan
-from fgdsl.regions.gaussian.rows import _lowered
-from fgdsl.regions.gaussian.sparse_equalities import Matrix
+from fgdsl.regions.gaussian.sparse.equalities import Matrix
+from fgdsl.regions.gaussian.sparse.rows import lowered
 from fgdsl.rules.messages import Marginal, Site
 
 __all__ = ["Link", "Response", "Side"]
@@ -61,7 +61,7 @@ class Side:
         return self.sites[port]
 
     def matrix(self, linear: Linear) -> Matrix:
-        return _lowered(linear, self.plan.form).matrix
+        return lowered(linear, self.plan.form).matrix
 
     def marginal(self, query: Query) -> Marginal:
         cut, loadings, shape = self.cut.marginal(query), self.loadings, query.projection.shape

@@ -6,8 +6,11 @@ import pytest
 from gaussian_oracle import Oracle, assert_agrees, random_form, random_sites, renumbered
 
 from fgdsl.errors import InferenceError
-from fgdsl.regions.gaussian import chain, chain_continuation, chain_inputs, chain_scalar
 from fgdsl.regions.gaussian.belief import Improper
+from fgdsl.regions.gaussian.chain import continuation as chain_continuation
+from fgdsl.regions.gaussian.chain import inputs as chain_inputs
+from fgdsl.regions.gaussian.chain import scalar as chain_scalar
+from fgdsl.regions.gaussian.chain import solver as chain
 from fgdsl.regions.gaussian.factors import Definition, Form, Observation, Port, Query, define, observe, port, query
 from fgdsl.regions.gaussian.linear import stack, variable
 from fgdsl.rules.messages import Site

@@ -5,10 +5,11 @@ import pytest
 from gaussian_oracle import Oracle, assert_agrees, random_form, random_sites
 from scipy.stats import norm
 
-from fgdsl.regions.gaussian import factorised, sparse_equalities
 from fgdsl.regions.gaussian.belief import Improper
+from fgdsl.regions.gaussian.factorised import solver as factorised
 from fgdsl.regions.gaussian.factors import Form, define, observe, port, query
 from fgdsl.regions.gaussian.linear import variable
+from fgdsl.regions.gaussian.sparse import equalities as sparse_equalities
 from fgdsl.rules.messages import Site
 from fgdsl.rules.normal import NO_NOISE, covariance, variance
 

@@ -5,10 +5,12 @@ import pytest
 from gaussian_oracle import Oracle, assert_agrees, random_form, random_sites, renumbered
 
 from fgdsl.errors import InferenceError
-from fgdsl.regions.gaussian import sparse, sparse_equalities, sparse_order
 from fgdsl.regions.gaussian.belief import Improper
 from fgdsl.regions.gaussian.factors import Form, define, observe, port, query
 from fgdsl.regions.gaussian.linear import stack, variable
+from fgdsl.regions.gaussian.sparse import equalities as sparse_equalities
+from fgdsl.regions.gaussian.sparse import order as sparse_order
+from fgdsl.regions.gaussian.sparse import solver as sparse
 from fgdsl.rules.messages import Site
 from fgdsl.rules.normal import NO_NOISE, covariance, variance
 

@@ -49,7 +49,7 @@ def choose(form: Form, factorize: Collection[str], filtering: bool, backend: str
 
 @cache
 def _module(backend: str) -> Any:
-    return import_module(f"fgdsl.regions.gaussian.{backend}")
+    return dense if backend == "dense" else import_module(f"fgdsl.regions.gaussian.{backend}.solver")
 
 
 def _insisting(backend: str, form: Form, otherwise: str, **options: bool) -> Solver:

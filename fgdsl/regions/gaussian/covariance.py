@@ -11,7 +11,7 @@ from fgdsl.arrays import Floats
 from fgdsl.regions.gaussian.belief import Sites
 from fgdsl.regions.gaussian.linear import whole
 from fgdsl.regions.gaussian.plan import Plan
-from fgdsl.regions.gaussian.sparse_equalities import Matrix, stacked
+from fgdsl.regions.gaussian.sparse.equalities import Matrix, stacked
 
 
 def covariance_times(plan: Plan, sites: Sites, budget: float) -> Callable[[Matrix], Floats] | None:
@@ -19,7 +19,7 @@ def covariance_times(plan: Plan, sites: Sites, budget: float) -> Callable[[Matri
     if plan.solver.name == "dense":
         root = plan.given(sites).joint.root  # type: ignore[attr-defined]
         return lambda columns: root @ (columns.T @ root).T
-    from fgdsl.regions.gaussian import sparse
+    from fgdsl.regions.gaussian.sparse import solver as sparse
 
     solver: Any = plan.solver if plan.solver.name == "sparse" else sparse.prepare(plan.form, budget)
     if solver is None:

@@ -15,12 +15,12 @@ import numpy as np
 
 from fgdsl.arrays import Array, Floats
 from fgdsl.kernels import both
-from fgdsl.regions.gaussian import chain_covariance, chain_schedule
-from fgdsl.regions.gaussian.chain_batches import ASK, DEFINE, OBSERVE, SITE, Batch
-from fgdsl.regions.gaussian.chain_covariance import LOSS, State
-from fgdsl.regions.gaussian.chain_schedule import Operations, Slots
-from fgdsl.regions.gaussian.chain_smoother import Results
-from fgdsl.regions.gaussian.chain_vectors import LANES
+from fgdsl.regions.gaussian.chain import covariance, schedule
+from fgdsl.regions.gaussian.chain.batches import ASK, DEFINE, OBSERVE, SITE, Batch
+from fgdsl.regions.gaussian.chain.covariance import LOSS, State
+from fgdsl.regions.gaussian.chain.root_smoother import Results
+from fgdsl.regions.gaussian.chain.schedule import Operations, Slots
+from fgdsl.regions.gaussian.vectors import LANES
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -65,8 +65,8 @@ class Passes:
         results: Results,
     ) -> None:
         batches = [replace(each, noise=each.noise @ each.noise.mT) if each.kind == DEFINE else each for each in batches]
-        self._layouts, self._batch = chain_schedule.layouts(batches), operations.batch
-        self._plan = self._layouts, operations.batch, operations.links, slots.slot, chain_schedule.numbers(batches)
+        self._layouts, self._batch = schedule.layouts(batches), operations.batch
+        self._plan = self._layouts, operations.batch, operations.links, slots.slot, schedule.numbers(batches)
         self._width, self._tapes, self._results = slots.width, tapes, results
         self._rows = sum(len(batch) * batch.rows for batch in batches if batch.kind >= OBSERVE)
 
@@ -129,7 +129,7 @@ class Passes:
         return sequence[self._layouts["kind"][self._batch[sequence]] != ASK]
 
     def _state(self, like: tuple[Floats, Floats] | State | None = None) -> State:
-        state = chain_covariance.new_state(self._width, int(self._layouts["length"].max()))
+        state = covariance.new_state(self._width, int(self._layouts["length"].max()))
         if like is not None:
             state.vector[:], state.matrix[:] = like[:2]
         return state
@@ -137,14 +137,14 @@ class Passes:
     def _forward(self, sequence: Array, start: State, name: str) -> _Filtered:
         rows = min(self._rows, len(sequence) * int(self._layouts["rows"].max()))
         state, tape = self._state(start), self._tapes(name, rows * (self._width + 2 * LANES))
-        log_normaliser, written = chain_covariance.forward(sequence, *self._plan, tape, *state.memory, *self._results)
+        log_normaliser, written = covariance.forward(sequence, *self._plan, tape, *state.memory, *self._results)
         if written < 0 or not math.isfinite(log_normaliser):
             raise _Cancelled
         return _Filtered(sequence, tape[:written], log_normaliser, state)
 
     def _backward(self, filtered: _Filtered, end: State, answers: bool = True) -> State:
         state, (sequence, tape, _, _) = self._state(end), filtered
-        if not chain_covariance.backward(sequence, *self._plan, tape, *state.memory, *self._results, answers):
+        if not covariance.backward(sequence, *self._plan, tape, *state.memory, *self._results, answers):
             raise _Cancelled
         return state
 

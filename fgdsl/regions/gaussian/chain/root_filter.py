@@ -8,9 +8,8 @@ import numpy as np
 
 from fgdsl.arrays import Array, Floats
 from fgdsl.kernels import kernel
-from fgdsl.regions.gaussian.chain_batches import FLAT, OBSERVE, SITE
-from fgdsl.regions.gaussian.chain_schedule import FIRST_SLOT, TILT_SLOT, Operations, Slots
-from fgdsl.regions.gaussian.chain_sources import (
+from fgdsl.regions.gaussian.chain.batches import FLAT, OBSERVE, SITE
+from fgdsl.regions.gaussian.chain.root_sources import (
     ASKED,
     CONTRADICTED,
     CUT,
@@ -31,7 +30,8 @@ from fgdsl.regions.gaussian.chain_sources import (
     turn,
     write,
 )
-from fgdsl.regions.gaussian.chain_vectors import (
+from fgdsl.regions.gaussian.chain.schedule import FIRST_SLOT, TILT_SLOT, Operations, Slots
+from fgdsl.regions.gaussian.vectors import (
     LANES,
     Pointer,
     ahead,

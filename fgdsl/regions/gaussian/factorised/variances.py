@@ -9,8 +9,8 @@ import numpy as np
 from fgdsl.arrays import Array, Floats
 from fgdsl.kernels import inlined, kernel
 from fgdsl.regions.gaussian.belief import Improper
-from fgdsl.regions.gaussian.rows import unpacked
-from fgdsl.regions.gaussian.sparse_equalities import Matrix
+from fgdsl.regions.gaussian.sparse.equalities import Matrix
+from fgdsl.regions.gaussian.sparse.rows import unpacked
 from fgdsl.rules.messages import Moments
 
 TOTAL, REST, TOP, TOP_EDGE = range(4)  # the columns of `Messages.sums`

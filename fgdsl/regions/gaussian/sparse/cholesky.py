@@ -13,8 +13,8 @@ from scipy.linalg import cho_solve, lapack
 
 from fgdsl.arrays import Array, Floats, Mask
 from fgdsl.kernels import kernel
-from fgdsl.regions.gaussian.rows import unpacked
-from fgdsl.regions.gaussian.sparse_equalities import Matrix
+from fgdsl.regions.gaussian.sparse.equalities import Matrix
+from fgdsl.regions.gaussian.sparse.rows import unpacked
 
 CANCELLED = 1e-7  # a sum below this share of its summands has lost too many digits
 

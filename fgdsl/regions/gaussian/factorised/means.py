@@ -12,8 +12,8 @@ from fgdsl.arrays import Array, Floats
 from fgdsl.errors import InferenceError
 from fgdsl.kernels import kernel
 from fgdsl.regions.gaussian.belief import Improper
-from fgdsl.regions.gaussian.rows import Rows, gram, unpacked
-from fgdsl.regions.gaussian.sparse_equalities import Affine, Matrix
+from fgdsl.regions.gaussian.sparse.equalities import Affine, Matrix
+from fgdsl.regions.gaussian.sparse.rows import Rows, gram, unpacked
 
 Operator = Callable[[Floats], Floats]
 PRIOR_BUDGET = 3000.0  # the flops per coefficient of all rows that factoring the prior may take
@@ -95,8 +95,8 @@ class Prior:
         tied, budget = tied[own & (lengths > 1)], PRIOR_BUDGET * everything.nnz + 1e9
         if not len(tied) or 100 * np.sum(lengths[own] ** 2.0) > budget:
             return None
-        from fgdsl.regions.gaussian.sparse_cholesky import analyse
-        from fgdsl.regions.gaussian.sparse_order import minimum_degree
+        from fgdsl.regions.gaussian.sparse.cholesky import analyse
+        from fgdsl.regions.gaussian.sparse.order import minimum_degree
 
         pattern = gram(abs(definitions[tied]), np.ones(len(tied)))
         if (order := minimum_degree(pattern, budget)) is None:
@@ -113,7 +113,7 @@ class Prior:
 
     def preconditioner(self, weights: Floats) -> Operator:
         """The inverse of their precision plus the diagonal of the other rows'."""
-        from fgdsl.regions.gaussian.sparse_cholesky import Cholesky
+        from fgdsl.regions.gaussian.sparse.cholesky import Cholesky
 
         others = np.maximum(weights, 0.0)
         others[self._tied] = 0.0

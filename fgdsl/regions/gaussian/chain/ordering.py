@@ -14,16 +14,8 @@ import numpy as np
 
 from fgdsl.arrays import Array
 from fgdsl.kernels import kernel
-from fgdsl.regions.gaussian import chain_schedule as schedule
-from fgdsl.regions.gaussian.chain_batches import (
-    ASK,
-    DEFINE,
-    NOTHING,
-    UNTIMED,
-    Batch,
-    Elements,
-    is_timed,
-)
+from fgdsl.regions.gaussian.chain import schedule
+from fgdsl.regions.gaussian.chain.batches import ASK, DEFINE, NOTHING, UNTIMED, Batch, Elements, is_timed
 from fgdsl.regions.gaussian.factors import Definition, projection_of
 from fgdsl.regions.gaussian.linear import Variable
 

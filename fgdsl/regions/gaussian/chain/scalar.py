@@ -13,9 +13,9 @@ import numpy as np
 
 from fgdsl.arrays import Array, Floats
 from fgdsl.kernels import both, kernel
-from fgdsl.regions.gaussian.chain_batches import ASK, DEFINE, FLAT, NOTHING, OBSERVE, SITE, Batch
-from fgdsl.regions.gaussian.chain_schedule import Operations
-from fgdsl.regions.gaussian.chain_vectors import part, pointer
+from fgdsl.regions.gaussian.chain.batches import ASK, DEFINE, FLAT, NOTHING, OBSERVE, SITE, Batch
+from fgdsl.regions.gaussian.chain.schedule import Operations
+from fgdsl.regions.gaussian.vectors import part, pointer
 from fgdsl.rules.normal import LOG_TWO_PI
 
 LONG = 50_000  # operations, from which on a second thread pays

@@ -7,15 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from fgdsl.regions.gaussian.chain_batches import (
-    DEFINE,
-    Driven,
-    Elements,
-    reads_as_one,
-    rows_of,
-    runs_along_time,
-)
-from fgdsl.regions.gaussian.chain_noise import roots
+from fgdsl.regions.gaussian.chain.batches import DEFINE, Driven, Elements, reads_as_one, rows_of, runs_along_time
+from fgdsl.regions.gaussian.chain.noise import roots
 from fgdsl.regions.gaussian.factors import Definition, Form, projection_of
 from fgdsl.regions.gaussian.linear import Linear, Term
 

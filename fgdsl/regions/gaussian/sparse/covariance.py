@@ -14,8 +14,8 @@ from scipy import linalg
 
 from fgdsl.arrays import Floats, Mask
 from fgdsl.regions.gaussian.belief import Improper
-from fgdsl.regions.gaussian.sparse_cholesky import CANCELLED, Cholesky, Pattern
-from fgdsl.regions.gaussian.sparse_equalities import Affine, Matrix
+from fgdsl.regions.gaussian.sparse.cholesky import CANCELLED, Cholesky, Pattern
+from fgdsl.regions.gaussian.sparse.equalities import Affine, Matrix
 
 ACCURATE = 1e-9  # the relative error of the factor at which no more unknowns are held
 ACCEPTABLE = 1e-7  # and the most that is let through

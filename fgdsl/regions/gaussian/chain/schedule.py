@@ -8,8 +8,8 @@ import numpy as np
 
 from fgdsl.arrays import Array, Floats
 from fgdsl.kernels import kernel
-from fgdsl.regions.gaussian.chain_batches import FLAT, Batch, Unsuitable
-from fgdsl.regions.gaussian.chain_vectors import Pointer, ahead, part, pointer
+from fgdsl.regions.gaussian.chain.batches import FLAT, Batch, Unsuitable
+from fgdsl.regions.gaussian.vectors import Pointer, ahead, part, pointer
 
 ZERO_SLOT, TILT_SLOT, FIRST_SLOT = range(3)
 

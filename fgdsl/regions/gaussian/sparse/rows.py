@@ -14,7 +14,7 @@ from fgdsl.arrays import Array, Floats, Integers, Mask, origins
 from fgdsl.regions.gaussian.belief import Sites
 from fgdsl.regions.gaussian.factors import Definition, Form, Observation, Port
 from fgdsl.regions.gaussian.linear import Linear
-from fgdsl.regions.gaussian.sparse_equalities import Affine, Equalities, Matrix, eliminate, exact_product, stacked
+from fgdsl.regions.gaussian.sparse.equalities import Affine, Equalities, Matrix, eliminate, exact_product, stacked
 from fgdsl.rules.messages import Site
 from fgdsl.rules.normal import LOG_TWO_PI
 
@@ -41,7 +41,7 @@ class Rows:
         return len(self.free)
 
     def project(self, linear: Linear) -> Affine:
-        return _lowered(linear, self.form).after(self.basis)
+        return lowered(linear, self.form).after(self.basis)
 
     def joined(self, sites: Sites, before: Site = NO_SITE) -> Site:
         """`before` and the sites of all ports, end to end. A port that has none is flat."""
@@ -75,7 +75,7 @@ def lower(form: Form) -> Rows:
     """Raises `InferenceError` if noiseless observations contradict each other."""
     blocks = [_block(factor, form) for factor in form.normals]
     reduced = eliminate([block.exact for block in blocks], _present(form))
-    ports = [_lowered(port.projection, form) for port in form.ports]
+    ports = [lowered(port.projection, form) for port in form.ports]
     return Rows(
         form,
         noisy=stacked([block.noisy for block in blocks], form.size).after(reduced.basis),
@@ -109,7 +109,7 @@ def _present(form: Form) -> Mask:
     return present
 
 
-def _lowered(linear: Linear, form: Form) -> Affine:
+def lowered(linear: Linear, form: Form) -> Affine:
     """One row per entry, in C order, with repeated unknowns merged."""
     widths = [max(term.coefficients.shape[-1], term.positions.shape[-1]) for term in linear.terms]
     width = sum(widths)
@@ -128,10 +128,10 @@ def _lowered(linear: Linear, form: Form) -> Affine:
 def _block(factor: Definition | Observation, form: Form) -> _Block:
     shape = factor.mean.shape
     if isinstance(factor, Definition):
-        misfit, value = _lowered(factor.mean - factor.target, form), np.zeros(factor.mean.size)
+        misfit, value = lowered(factor.mean - factor.target, form), np.zeros(factor.mean.size)
         targets, label = form.targets(factor), factor.target.terms[0].variable.name
     else:
-        misfit, value = _lowered(factor.mean, form), factor.value.ravel()
+        misfit, value = lowered(factor.mean, form), factor.value.ravel()
         targets, label = np.full(len(value), -1), factor.label
     seen = ~np.isnan(value)
     magnitude = np.where(seen, np.abs(misfit.offset) + np.abs(value), 0.0)

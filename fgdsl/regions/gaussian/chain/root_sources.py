@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fgdsl.regions.gaussian.chain_schedule import TILT_SLOT
-from fgdsl.regions.gaussian.chain_vectors import LANES, Pointer, ahead, dot, load, padded, part, repeat, store, total
+from fgdsl.regions.gaussian.chain.schedule import TILT_SLOT
+from fgdsl.regions.gaussian.vectors import LANES, Pointer, ahead, dot, load, padded, part, repeat, store, total
 
 # Each record on the tape ends with its kind and the number of sources.
 TURNED, KEPT, SHIFTED, SITED, ASKED, CUT = range(6)

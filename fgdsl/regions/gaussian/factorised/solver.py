@@ -1,8 +1,4 @@
-"""The factorised back end: Gaussian belief propagation, in which all elements are independent.
-
-Only precisions travel as messages. At a fixed point the means solve the region's linear system exactly, so they are
-found directly, and each cavity's mean follows from them. That removes the slow drift of all means together.
-"""
+"""A form's rows, and the beliefs that their messages give."""
 
 from __future__ import annotations
 
@@ -16,11 +12,11 @@ from scipy import sparse
 
 from fgdsl.arrays import Floats
 from fgdsl.regions.gaussian.belief import Improper, Sites
-from fgdsl.regions.gaussian.factorised_means import Prior, System
-from fgdsl.regions.gaussian.factorised_variances import Messages, first_messages
+from fgdsl.regions.gaussian.factorised.means import Prior, System
+from fgdsl.regions.gaussian.factorised.variances import Messages, first_messages
 from fgdsl.regions.gaussian.factors import Form, Port, Query
-from fgdsl.regions.gaussian.rows import lower
-from fgdsl.regions.gaussian.sparse_equalities import Matrix, stacked
+from fgdsl.regions.gaussian.sparse.equalities import Matrix, stacked
+from fgdsl.regions.gaussian.sparse.rows import lower
 from fgdsl.rules.messages import Marginal, Moments, Site
 from fgdsl.rules.normal import LOG_TWO_PI
 

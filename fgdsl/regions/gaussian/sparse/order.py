@@ -13,8 +13,8 @@ from scipy import sparse
 
 from fgdsl.arrays import MEMORY_LIMIT, Array, Floats, Integers, Mask
 from fgdsl.kernels import kernel
-from fgdsl.regions.gaussian.rows import unpacked
-from fgdsl.regions.gaussian.sparse_equalities import Matrix
+from fgdsl.regions.gaussian.sparse.equalities import Matrix
+from fgdsl.regions.gaussian.sparse.rows import unpacked
 
 # Prices, in the flops that dense BLAS does in the same time.
 COLUMN = 50.0  # factoring and inverting a sparse column, per squared entry

@@ -12,8 +12,8 @@ import numpy as np
 
 from fgdsl.arrays import Floats
 from fgdsl.kernels import kernel
-from fgdsl.regions.gaussian.chain_sources import ASKED, CUT, FOOTER, KEPT, SHIFTED, SITED, TURNED
-from fgdsl.regions.gaussian.chain_vectors import (
+from fgdsl.regions.gaussian.chain.root_sources import ASKED, CUT, FOOTER, KEPT, SHIFTED, SITED, TURNED
+from fgdsl.regions.gaussian.vectors import (
     LANES,
     Pointer,
     ahead,

@@ -1,4 +1,4 @@
-"""Pointers and four-lane arithmetic for the chain's kernels.
+"""Pointers and four-lane arithmetic for kernels.
 
 Their loops are a few numbers long, so Numba's own vectorised loops would spend most of their time setting up. Vectors
 are padded with zeros to a multiple of `LANES` instead. Numba's cache does not notice edits to this file.

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fgdsl.arrays import Array, Floats, Integers, Shape, broadcast, with_rank
-from fgdsl.regions.gaussian.chain_noise import decorrelate, roots
+from fgdsl.regions.gaussian.chain.noise import decorrelate, roots
 from fgdsl.regions.gaussian.factors import Definition, Factor, Form, Observation, Query, projection_of
 from fgdsl.regions.gaussian.linear import Linear, Term, Variable, as_linear
 

@@ -1,9 +1,4 @@
-"""The chain back end: a square-root filter and smoother over whichever elements are in play.
-
-The form becomes small operations (`chain_batches`), put in an order that holds few elements at once (`chain_order`,
-`chain_schedule`). A forward pass runs them (`chain_filter`) and a backward pass undoes it (`chain_smoother`). Quicker
-passes serve where they are as accurate (`chain_scalar`, `chain_continuation`).
-"""
+"""A form's schedule, and the choice among the passes that run it."""
 
 from __future__ import annotations
 
@@ -18,29 +13,22 @@ import numpy as np
 
 from fgdsl.arrays import MEMORY_LIMIT, Floats
 from fgdsl.errors import InferenceError
-from fgdsl.regions.gaussian import (
-    chain_continuation,
-    chain_filter,
-    chain_flats,
-    chain_inputs,
-    chain_order,
-    chain_scalar,
-    chain_schedule,
-    chain_smoother,
-)
 from fgdsl.regions.gaussian.belief import Improper, Sites
-from fgdsl.regions.gaussian.chain_batches import (
-    OBSERVE,
-    Batch,
-    Elements,
-    Unsuitable,
-    is_timed,
-    lower,
+from fgdsl.regions.gaussian.chain import (
+    continuation,
+    flats,
+    inputs,
+    ordering,
+    root_filter,
+    root_smoother,
+    scalar,
+    schedule,
 )
-from fgdsl.regions.gaussian.chain_smoother import Results
-from fgdsl.regions.gaussian.chain_sources import CONTRADICTED, FOOTER, IMPROPER, TAPE_FULL
-from fgdsl.regions.gaussian.chain_vectors import aligned
+from fgdsl.regions.gaussian.chain.batches import OBSERVE, Batch, Elements, Unsuitable, is_timed, lower
+from fgdsl.regions.gaussian.chain.root_smoother import Results
+from fgdsl.regions.gaussian.chain.root_sources import CONTRADICTED, FOOTER, IMPROPER, TAPE_FULL
 from fgdsl.regions.gaussian.factors import Factor, Form, Observation, Port, Query, projection_of
+from fgdsl.regions.gaussian.vectors import aligned
 from fgdsl.rules.messages import Marginal, Moments
 
 # Flops per row: fixed, per element read, and per square of the number of elements held.
@@ -83,20 +71,20 @@ class ChainSolver:
     exact = True
 
     def __init__(self, form: Form, filtering: bool) -> None:
-        form, self._log_scale = (form, 0.0) if filtering else chain_flats.defined(form)
-        form = chain_inputs.absorb(form)
+        form, self._log_scale = (form, 0.0) if filtering else flats.defined(form)
+        form = inputs.absorb(form)
         elements = Elements(form.variables)
         self.filtering = filtering
         batches = lower(form, elements, filtering)
-        self._arrangement = chain_order.arrange(batches, elements, filtering)
+        self._arrangement = ordering.arrange(batches, elements, filtering)
         batches, order = self._arrangement.applied(batches)
-        self.operations = chain_schedule.pack(batches)
-        self._definer = chain_schedule.definers(batches, len(order))
-        self.sequence = chain_schedule.as_early_as_possible(batches, self.operations, self._definer, order)
+        self.operations = schedule.pack(batches)
+        self._definer = schedule.definers(batches, len(order))
+        self.sequence = schedule.as_early_as_possible(batches, self.operations, self._definer, order)
         self.times = np.empty(0, np.intp)
         if filtering:
-            wanted, self.times = chain_order.in_order_of_time(self.sequence, batches, elements, order)
-            self.sequence, _ = chain_schedule.with_parents_first(wanted, self.operations, self._definer)
+            wanted, self.times = ordering.in_order_of_time(self.sequence, batches, elements, order)
+            self.sequence, _ = schedule.with_parents_first(wanted, self.operations, self._definer)
         self._tapes, self._cancels = _Tapes(), False
         self._bind(batches)
 
@@ -104,14 +92,14 @@ class ChainSolver:
         width, self.memory, self.cost = 1, 0, float(SCALAR_ROW_COST * rows)
         if not self.is_scalar:
             width = self.slots.width
-            self.memory = 8 * (self._tape_length(1.0) + 4 * chain_filter.stride_for(width) ** 2)
+            self.memory = 8 * (self._tape_length(1.0) + 4 * root_filter.stride_for(width) ** 2)
             self.cost = ROW_COST * rows + WIDTH_COST * self.slots.squared_load
         self.detail = f"{len(self.sequence):,} steps, state width {width}"
 
     def renewed(self, form: Form) -> ChainSolver | None:
         """Keeps the schedule, if that fits."""
-        form, log_scale = chain_flats.defined(form)
-        form = chain_inputs.absorb(form)
+        form, log_scale = flats.defined(form)
+        form = inputs.absorb(form)
         elements = Elements(form.variables)
         if self.filtering or elements.count != len(self._arrangement.order):
             return None
@@ -119,20 +107,20 @@ class ChainSolver:
         if len(batches) != len(self.batches) or not all(map(Batch.fits, batches, self.batches)):
             return None
         solver = copy.copy(self)
-        solver.operations = self.operations._replace(layouts=chain_schedule.layouts(batches))
+        solver.operations = self.operations._replace(layouts=schedule.layouts(batches))
         solver._log_scale = log_scale
         solver._bind(batches)
         return solver
 
     def _bind(self, batches: list[Batch]) -> None:
-        self.batches, self.numbers = batches, chain_schedule.numbers(batches)
+        self.batches, self.numbers = batches, schedule.numbers(batches)
         self.places, self.result_sizes = _places(batches)
-        has_scalars = not self.filtering and all(map(chain_scalar.serves, batches))
-        self.is_scalar = has_scalars and chain_scalar.holds_one(self.sequence, self.operations)
+        has_scalars = not self.filtering and all(map(scalar.serves, batches))
+        self.is_scalar = has_scalars and scalar.holds_one(self.sequence, self.operations)
 
     @cached_property
-    def slots(self) -> chain_schedule.Slots:
-        return chain_schedule.allot(self.sequence, self.operations, self._definer)
+    def slots(self) -> schedule.Slots:
+        return schedule.allot(self.sequence, self.operations, self._definer)
 
     def solve(self, sites: Sites) -> ChainBelief:
         ends = [rows.stop for asker, (rows, _) in self.places.items() if isinstance(asker, Port)]
@@ -153,7 +141,7 @@ class ChainSolver:
 
     def _by_scalars(self, sites: Floats) -> ChainBelief:
         results = self._new_results()
-        log_normaliser = chain_scalar.run(self.sequence, self.operations, self.numbers, sites, *results[:2])
+        log_normaliser = scalar.run(self.sequence, self.operations, self.numbers, sites, *results[:2])
         if log_normaliser == math.inf:
             raise Improper
         return ChainBelief(self.places, log_normaliser, results, results)
@@ -165,13 +153,13 @@ class ChainSolver:
         is_steady = len(self.sequence) * (width**2 - 16) <= 8 * load  # or most of the matrix would lie idle
         if self.cost < LONG or 2 * start > len(self.sequence) or not is_steady:
             return None
-        if self.filtering or self._cancels or not all(map(chain_continuation.serves, self.batches)):
+        if self.filtering or self._cancels or not all(map(continuation.serves, self.batches)):
             return None
         tally, means, loadings = self._filter(no_sites, start)
         if tally["flats"]:
             return None
         results = self._new_results()
-        passes = chain_continuation.Passes(self.batches, self.operations, self.slots, self._tapes.of, results)
+        passes = continuation.Passes(self.batches, self.operations, self.slots, self._tapes.of, results)
         later = passes.run(self.sequence[start:], means, loadings)
         if later is None:
             self._cancels = True  # and will again under a renewed solver's similar numbers
@@ -189,10 +177,10 @@ class ChainSolver:
     def _tape_length(self, share: float) -> int:
         """An estimate, for this share of the sequence."""
         rows = sum(len(batch) * batch.rows for batch in self.batches)
-        margin = 16 * (self.slots.width + 2) * (chain_filter.stride_for(self.slots.width) + FOOTER)
+        margin = 16 * (self.slots.width + 2) * (root_filter.stride_for(self.slots.width) + FOOTER)
         return int(share * (3 * self.slots.load + 4 * FOOTER * rows)) + margin
 
-    def _filter(self, sites: Floats, count: int) -> chain_filter.Filtered:
+    def _filter(self, sites: Floats, count: int) -> root_filter.Filtered:
         noiseless = any(batch.kind == OBSERVE and not batch.noise.all() for batch in self.batches)
         plan, length = (
             (self.sequence[:count], self.operations, self.slots),
@@ -200,7 +188,7 @@ class ChainSolver:
         )
         while True:
             tape = self._tapes.of("roots", length)
-            filtered = chain_filter.run(*plan, self.numbers, sites, self.times, tape, noiseless)
+            filtered = root_filter.run(*plan, self.numbers, sites, self.times, tape, noiseless)
             if (status := filtered.tally["status"]) != TAPE_FULL:
                 break
             length = 2 * len(tape)
@@ -217,8 +205,8 @@ class ChainSolver:
 
     def _smooth(self, tally: Any, has_sites: bool, filtering: bool, results: Results, *last: Floats) -> Results:
         if results.means.size:
-            tape, stride = self._tapes["roots"][: tally["written"]], chain_filter.stride_for(self.slots.width)
-            chain_smoother.run(tape, stride, has_sites, filtering, results, *last)
+            tape, stride = self._tapes["roots"][: tally["written"]], root_filter.stride_for(self.slots.width)
+            root_smoother.run(tape, stride, has_sites, filtering, results, *last)
         return results
 
 
@@ -235,7 +223,7 @@ def _places(batches: list[Batch]) -> tuple[dict[Factor, tuple[slice, slice]], tu
     """Where each port's and query's rows and covariances are among the results, and how many there are of both."""
     places, rows, entries = {}, 0, 0
     for batch in batches:
-        own_rows, own_entries = (len(batch) * size for size in chain_schedule.result_sizes(batch))
+        own_rows, own_entries = (len(batch) * size for size in schedule.result_sizes(batch))
         if batch.answers and batch.factor:
             places[batch.noise_query or batch.factor] = (
                 slice(rows, rows + own_rows),

@@ -1,4 +1,4 @@
-"""The sparse back end: exact, by a Cholesky factor of the precision and its selected inverse."""
+"""A form's ordered rows, and the beliefs that their factor gives."""
 
 from __future__ import annotations
 
@@ -15,11 +15,11 @@ from fgdsl.errors import InferenceError
 from fgdsl.regions.gaussian.belief import Improper, Sites
 from fgdsl.regions.gaussian.factors import Form, Port, Query
 from fgdsl.regions.gaussian.linear import Linear
-from fgdsl.regions.gaussian.rows import Rows, gram, lower
-from fgdsl.regions.gaussian.sparse_cholesky import analyse
-from fgdsl.regions.gaussian.sparse_covariance import Covariance, Imprecise, border_limit
-from fgdsl.regions.gaussian.sparse_equalities import FEW, Affine, Matrix, stacked
-from fgdsl.regions.gaussian.sparse_order import Order, minimum_degree
+from fgdsl.regions.gaussian.sparse.cholesky import analyse
+from fgdsl.regions.gaussian.sparse.covariance import Covariance, Imprecise, border_limit
+from fgdsl.regions.gaussian.sparse.equalities import FEW, Affine, Matrix, stacked
+from fgdsl.regions.gaussian.sparse.order import Order, minimum_degree
+from fgdsl.regions.gaussian.sparse.rows import Rows, gram, lower
 from fgdsl.regions.gaussian.threads import blas_threads
 from fgdsl.rules.messages import Marginal, Moments, Site
 from fgdsl.rules.normal import LOG_TWO_PI
