@@ -15,7 +15,7 @@ from dataclasses import replace
 from fgdsl.compiler.graph import rewrite
 from fgdsl.compiler.graph.laws import is_gaussian
 from fgdsl.compiler.graph.projections import is_affine, linear_in, times, variance_of
-from fgdsl.compiler.graph.unknowns import Unknowns, find_unknowns, looked_up
+from fgdsl.compiler.graph.unknowns import Unknowns, find_unknowns
 from fgdsl.compiler.semantics.expressions import ONE, ZERO, Expr, Plate, apply, is_truth, number, subscript
 from fgdsl.compiler.semantics.model import Relation, TypedModel
 from fgdsl.compiler.semantics.request import Request
@@ -101,7 +101,7 @@ def _candidates(model: TypedModel, request: Request) -> set[str]:
     definitions = Counter(relation.name for relation in model.relations)
     named = {*request.factorize, *dict(request.messages)}.union(*(request.sequel.blocks if request.sequel else ()))
     free = (v.name for v in model.variables.values() if v.dims and not (v.observed or v.declared))
-    return {name for name in free if definitions[name] == 1} - named - model.abbreviations - looked_up(model)
+    return {name for name in free if definitions[name] == 1} - named - model.abbreviations
 
 
 def _is_lagged(name: str, equation: Relation, model: TypedModel) -> bool:
@@ -116,16 +116,16 @@ def _is_lagged(name: str, equation: Relation, model: TypedModel) -> bool:
 
 def _in_step(equation: Relation, noise: Relation) -> tuple[Relation, Relation] | None:
     """The two in the same indices, if each element of the equation has its own element of the noise."""
-    assert noise.target and equation.target
-    if (len(noise.plate), noise.target.rank) != (len(equation.plate), equation.target.rank):
+    if len(noise.plate) != len(equation.plate):
         equation, noise = rewrite.elementwise(equation), rewrite.elementwise(noise)
-        assert noise.target and equation.target
-    is_plain = all(_is_plain(relation.target, relation.plate) for relation in (noise, equation))
-    if not is_plain or (len(noise.plate), noise.target.rank) != (len(equation.plate), equation.target.rank):
+    own, other = noise.target, equation.target
+    assert own and other
+    is_alike = len(noise.plate) == len(equation.plate) and own.rank == other.rank
+    if not (is_alike and _is_plain(own, noise.plate) and _is_plain(other, equation.plate)):
         return None
-    renaming = dict(zip(noise.target.positions, equation.target.positions, strict=True))
-    plate = tuple(own._replace(name=other.name) for own, other in zip(noise.plate, equation.plate, strict=True))
-    noise = replace(noise, plate=plate, target=noise.target.replace(renaming), value=noise.value.replace(renaming))
+    renaming = dict(zip(own.positions, other.positions, strict=True))
+    plate = tuple(index._replace(name=named.name) for index, named in zip(noise.plate, equation.plate, strict=True))
+    noise = replace(noise, plate=plate, target=own.replace(renaming), value=noise.value.replace(renaming))
     is_defined = plate == equation.plate or all(index.is_whole for index in plate)
     read = set(equation.value.parts(lambda part: part.variable == noise.name))
     return (equation, noise) if is_defined and read == {noise.target} else None
@@ -136,12 +136,14 @@ def _solved(equation: Relation, noise: Relation, unknowns: Unknowns, request: Re
     variable, law = unknowns.variables[equation.name], noise.value
     is_asked = noise.name in unknowns.query or sum(noise.name in r.reads for r in unknowns.relations) > 1
     if variable.values == "binary" and not variable.declared and law.value == "Bernoulli":
-        can_sum = not (is_asked or noise.target.shape) and unknowns.is_known(law)
+        can_sum = not (is_asked or noise.target.shape or noise.name in unknowns.lasting) and unknowns.is_known(law)
         return {equation.source: [_restated(equation, _chance(equation.value, noise))]} if can_sum else {}
     mean, blur = (equation.value, ZERO) if equation.kind == "=" else _moments(equation.value)
     if variable.states or law.value not in SHIFTED or not (split := linear_in(mean, noise.target)):
         return {}
     rest, scale = split
+    if noise.name in unknowns.lasting and unknowns.is_tabular(scale):  # a region holds it exactly, and for later runs
+        return {}
     if not (_is_simple(law) or (_is_never_zero(scale) and blur == ZERO)):
         return {}
     if blur != ZERO and not any(unknowns.variables[name].dims for name in scale.variables & unknowns.real):  # a grid

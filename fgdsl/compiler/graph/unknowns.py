@@ -114,12 +114,12 @@ def find_unknowns(model: TypedModel, query: Collection[str], maximise: bool, at_
 
     predicted = frozenset(filter(is_predicted, open_))
     left_out = (name for r in model.relations if r.target and r.name not in needed for name in r.reads)
-    lasting = looked_up(model).union(name for name in left_out if not variables[name].dims)
+    lasting = _looked_up(model).union(name for name in left_out if not variables[name].dims)
     latent = frozenset(open_) - predicted
     return Unknowns(variables, tuple(relations), tuple(query), latent, predicted, frozenset(fitted), lasting)
 
 
-def looked_up(model: TypedModel) -> frozenset[str]:
+def _looked_up(model: TypedModel) -> frozenset[str]:
     """The variables along an axis that data subscripts, as new rows may too."""
     axes = {source.into.root for source in model.inputs.values() if source.into}
     return frozenset(name for name, v in model.variables.items() if any(dim.root in axes for dim in v.dims))
