@@ -154,7 +154,6 @@ _TILTS = [
         for rule, least in zip(smooth.HERMITES, (FEW_ROWS, FEW_ROWS, 0), strict=True)
     ),
     Stage(bend_tilt, CHUNK),
-    Stage(partial(_hermite_tilt, smooth.FAR_HERMITE)),
     Stage(_grid_tilt),
     Stage(_weightless_tilt),
     Stage(_panel_tilt),

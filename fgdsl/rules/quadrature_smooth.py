@@ -90,7 +90,6 @@ def _under_normal(rule: Rule) -> Rule:
 ORDER = 11
 HERMITE = _hermite_rule()
 HERMITES = [Hermite.of(rule) for rule in (HERMITE, _fine_hermite_rule(21), _fine_hermite_rule(41))]
-FAR_HERMITE = Hermite.of(_fine_hermite_rule(101))
 
 REACH = 8.0
 GRID, FINE_GRID = Grid.of(grid_rule(REACH, 65)), Grid.of(grid_rule(REACH, 193))

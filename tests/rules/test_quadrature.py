@@ -266,10 +266,7 @@ def test_a_link_under_a_vague_belief_needs_no_panels(sd):
     assert_passed_and_right(quadrature_bend.bend_tilt, cavity(sd * np.array([-4, -0.3, 1, 4.4, 7]), sd**2), logit)
 
 
-@pytest.mark.parametrize(
-    ("rule", "sd"),
-    list(zip([*quadrature_smooth.HERMITES, quadrature_smooth.FAR_HERMITE], [0.1, 0.35, 0.7, 1.4], strict=True)),
-)
+@pytest.mark.parametrize(("rule", "sd"), list(zip(quadrature_smooth.HERMITES, [0.1, 0.35, 0.7], strict=True)))
 def test_each_hermite_rule_passes_a_link_at_its_own_width(rule, sd):
     assert_passed_and_right(
         lambda factor: quadrature_smooth.hermite_tilt(rule, factor, True), cavity([-2, 0.3], sd**2), logit
