@@ -10,7 +10,7 @@ import math
 import numpy as np
 
 from fgdsl.arrays import Floats, Integers
-from fgdsl.kernels import kernel
+from fgdsl.kernels import borrowing, fused, kernel, nested
 
 VANISHED = 1e-13  # what is left of a variance that has been explained away entirely
 MATCH = 1e-6  # how closely, in relative terms, a certain value must be met
@@ -21,7 +21,7 @@ UNSETTLED = 10  # the misfits for which a line counts if it does not settle
 OPERATIONS = ("add", "sub", "mul", "truediv", "pow", "abs", "sqrt", "exp", "log", "sin", "cos", "tanh")
 
 
-@kernel
+@fused
 def _factorise(cov: Floats, k: int, slots: Integers, root: Floats) -> None:
     """The lower Cholesky factor of some slots, with a column of zeros for each that those before it determine."""
     for i in range(len(slots)):
@@ -35,7 +35,7 @@ def _factorise(cov: Floats, k: int, slots: Integers, root: Floats) -> None:
                 root[i, i] = math.sqrt(rest) if rest > 0 and rest > VANISHED * cov[k, slots[i], slots[i]] else 0.0
 
 
-@kernel
+@fused
 def _spread(mean: Floats, k: int, slots: Integers, root: Floats, points: Floats, lane: int) -> None:
     n = len(slots)
     reach = math.sqrt(n if n > 3 else 3)
@@ -46,7 +46,7 @@ def _spread(mean: Floats, k: int, slots: Integers, root: Floats, points: Floats,
             points[1 + j, lane, i], points[1 + n + j, lane, i] = centre + offset, centre - offset
 
 
-@kernel
+@fused
 def _define(
     mean: Floats,
     cov: Floats,
@@ -96,7 +96,7 @@ def _define(
     return is_bent
 
 
-@kernel
+@fused
 def _condition(mean: Floats, cov: Floats, k: int, slots: Integers, values: Floats, is_white: bool) -> float:
     """Fix slots at `values[k]` where those are not NaN, and give their log density. `is_white` values count sds."""
     size, log_density = mean.shape[1], 0.0
@@ -132,7 +132,7 @@ def _condition(mean: Floats, cov: Floats, k: int, slots: Integers, values: Float
     return log_density
 
 
-@kernel
+@borrowing
 def is_sharp(cov: Floats, outputs: Integers, values: Floats, noise: Floats) -> bool:
     """Whether observing the outputs would leave some component far narrower than where its line was fitted."""
     for k in range(len(cov)):
@@ -145,7 +145,7 @@ def is_sharp(cov: Floats, outputs: Integers, values: Floats, noise: Floats) -> b
     return False
 
 
-@kernel
+@borrowing
 def follow(mean: Floats, cov: Floats, prior: Floats, slots: Integers, centre: Floats, about: Floats, turn: int) -> bool:
     """Move the belief about which lines are fitted, `centre` and `about`, to the posterior. Tell if it was there."""
     has_settled, stride = turn > 0, 1.0 if turn < FULL_TURNS else 0.5
@@ -160,7 +160,7 @@ def follow(mean: Floats, cov: Floats, prior: Floats, slots: Integers, centre: Fl
     return has_settled
 
 
-@kernel
+@nested
 def _copy(mean: Floats, cov: Floats, new_mean: Floats, new_cov: Floats, k: int) -> None:
     """From the one Gaussian of the first pair to number k of the second."""
     for i in range(mean.shape[1]):
@@ -169,7 +169,7 @@ def _copy(mean: Floats, cov: Floats, new_mean: Floats, new_cov: Floats, k: int) 
             new_cov[k, i, j] = cov[0, i, j]
 
 
-@kernel
+@nested
 def _revise(
     mean: Floats, cov: Floats, k: int, kept: Integers, new_mean: Floats, new_cov: Floats, j: int, work: Floats
 ) -> None:
@@ -204,14 +204,14 @@ def _revise(
 # All components at once
 
 
-@kernel
+@borrowing
 def sigma_points(mean: Floats, cov: Floats, slots: Integers, roots: Floats, points: Floats) -> None:
     for k in range(len(mean)):
         _factorise(cov, k, slots, roots[k])
         _spread(mean, k, slots, roots[k], points, k)
 
 
-@kernel
+@borrowing
 def define(
     mean: Floats,
     cov: Floats,
@@ -230,14 +230,14 @@ def define(
     return misfits / len(mean)
 
 
-@kernel
+@borrowing
 def condition(mean: Floats, cov: Floats, slots: Integers, values: Floats, is_white: bool, log_weights: Floats) -> None:
     for k in range(len(mean)):
         log_density = _condition(mean, cov, k, slots, values, is_white)
         log_weights[k] += 0.0 if is_white else log_density
 
 
-@kernel
+@borrowing
 def revise(mean: Floats, cov: Floats, kept: Integers, new_mean: Floats, new_cov: Floats, work: Floats) -> None:
     for k in range(len(mean)):
         _revise(mean, cov, k, kept, new_mean, new_cov, k, work)
@@ -246,7 +246,7 @@ def revise(mean: Floats, cov: Floats, kept: Integers, new_mean: Floats, new_cov:
 # One component along a whole chain
 
 
-@kernel
+@nested
 def _evaluate(tape: Integers, registers: Floats, lanes: int) -> None:
     """Each line of the tape holds an operation, and the registers of its result and its two operands."""
     for line in range(len(tape)):
