@@ -211,6 +211,21 @@ def test_best_path_at_every_vector_length(backend, size):
     assert_allclose(belief.max_marginal(s)[-1], ahead)
 
 
+@pytest.mark.parametrize("size", [3, 7, 13, 37])
+@pytest.mark.parametrize("length", [20, 10_000])
+def test_marginals_at_every_vector_length(size, length):
+    rng = np.random.default_rng(size)
+    transitions, emissions = rng.normal(size=(size, size)), rng.normal(size=(size, length))
+    s, *tables = hmm(transitions, emissions)
+    belief = discrete.plan(*tables, backend="chain").solve(OPTIONS)
+    step, weights, (ahead, behind) = np.exp(transitions), np.exp(emissions.T), np.ones((2, length, size))
+    for t in range(1, length):
+        ahead[t] = (ahead[t - 1] / ahead[t - 1].sum() * weights[t - 1]) @ step
+        behind[-t - 1] = step @ (behind[-t] / behind[-t].sum() * weights[-t])
+    expected = ahead * weights * behind
+    assert_allclose(belief.marginal(s), expected / expected.sum(axis=1, keepdims=True), rtol=1e-12)
+
+
 @pytest.mark.parametrize("backend", ["chain", "junction"])
 def test_draws_of_a_long_chain_have_the_expected_counts(backend):
     rng = np.random.default_rng(0)

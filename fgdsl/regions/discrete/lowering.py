@@ -124,7 +124,7 @@ class Lowered:
 
     def _form(self, task: Task) -> Form:
         layout = self.layout
-        form = Form(task, layout.batch, layout.runs, [], NO_CHECKS, None, [], [], None, [], self.memory)
+        form = Form(task, layout.batch, layout.runs, [], NO_CHECKS, None, [], [], memory=self.memory)
         parities = []
         for number, factor in enumerate(self.factors):
             if isinstance(factor, Table):

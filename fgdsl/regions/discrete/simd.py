@@ -59,7 +59,7 @@ def load(typing: Any, array: Any, first: Any, lanes: Any) -> Any:
     vector = Vector(len(lanes))
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.load(address(context, builder, array, *arguments[:2], vector.in_llvm()), align=8)
+        return builder.load(address(context, builder, array, arguments[0], arguments[1], vector.in_llvm()), align=8)
 
     return vector(array, types.intp, lanes), emit
 
@@ -67,7 +67,9 @@ def load(typing: Any, array: Any, first: Any, lanes: Any) -> Any:
 @intrinsic
 def store(typing: Any, array: Any, first: Any, vector: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        builder.store(arguments[2], address(context, builder, array, *arguments[:2], vector.in_llvm()), align=8)
+        builder.store(
+            arguments[2], address(context, builder, array, arguments[0], arguments[1], vector.in_llvm()), align=8
+        )
 
     return types.none(array, types.intp, vector), emit
 

@@ -57,7 +57,7 @@ def _largest(values: Floats, size: int) -> float:
 
 
 @fused
-def _place(chain: Chain, t: int, step: int) -> tuple[int, int]:
+def _place(chain: Chain, t: int, step: int) -> tuple[np.uintp, np.uintp]:
     """The table on position t, and the one that leads on from it."""
     return np.uintp(chain.emit[np.uintp(t)]), np.uintp(chain.link[np.uintp(t + (step > 0))] ^ (step < 0))
 

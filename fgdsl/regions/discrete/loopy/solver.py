@@ -42,7 +42,7 @@ THREAD_NUMBERS = 50_000  # less work is not worth a second thread
 HUGE = 1e6  # a log weight that would swallow the digits of others
 
 
-class Run(NamedTuple):
+class Outcome(NamedTuple):
     """Final messages, of which those of the copies `valid` count."""
 
     messages: Messages
@@ -64,7 +64,7 @@ class Solver:
         threads = CORES if form.batch * numbers > THREAD_NUMBERS else 1
         count = threads * -(-form.batch * numbers // (threads * CHUNK_NUMBERS))
         self.chunks = np.array_split(np.arange(form.batch), min(count, form.batch))
-        self.latest: dict[int, list[Run]] = {}  # by chunk, for a warm start
+        self.latest: dict[int, list[Outcome]] = {}  # by chunk, for a warm start
 
     def solve(self, options: Options, sites: Sequence[Block]) -> Solution:
         keep_freed_memory()
@@ -83,7 +83,7 @@ class Solution:
         self._best = np.empty((form.batch, form.node_count if form.task == "max" else 0), np.intp)
         self._log_weights, self._converged = np.empty(form.batch), np.empty(form.batch, np.bool_)
         self._iterations = np.empty(form.batch, np.intp)
-        self.runs: dict[int, list[Run]] = {}  # messages are kept only where they are small or sure to be read
+        self.runs: dict[int, list[Outcome]] = {}  # messages are kept only where they are small or sure to be read
         keep = len(self._chunks) <= CORES or form.sites or form.queries
 
         def solve_chunks(start: int, stop: int) -> Impossible | None:
@@ -104,7 +104,7 @@ class Solution:
         self.converged, self.iterations = bool(self._converged.all()), int(self._iterations.max())
         self.approximations: tuple[str, ...] = (LOOPY_MAXIMUM if form.task == "max" else LOOPY_SUM,)
 
-    def _solve(self, chunk: int, earlier: list[Run] | None) -> list[Run]:
+    def _solve(self, chunk: int, earlier: list[Outcome] | None) -> list[Outcome]:
         weights = Weights(self._form, self._graph, self._blocks, self._chunks[chunk])
         if earlier and len(earlier) == 1 and len(earlier[0].messages.probs) == len(weights.copies):
             messages = earlier[0].messages.restarted(weights)
@@ -117,7 +117,7 @@ class Solution:
             )
         return [run for run in runs if len(run.valid)]
 
-    def _run(self, messages: Messages) -> Run:
+    def _run(self, messages: Messages) -> Outcome:
         copies = messages.weights.copies
         progress = iterate(messages, self._options)
         self._converged[copies], self._iterations[copies] = progress.converged, progress.iterations
@@ -125,7 +125,7 @@ class Solution:
             self._decode(messages)
         else:
             self._log_weights[copies], self._marginals[copies] = messages.bethe(), messages.marginals()
-        return Run(messages, np.flatnonzero(~messages.escaped))
+        return Outcome(messages, np.flatnonzero(~messages.escaped))
 
     def _decode(self, messages: Messages) -> None:
         beliefs, in_logs = messages.log_beliefs(), cache(messages.in_logs)
