@@ -44,8 +44,8 @@ class _Guide:
     @cached_property
     def rows(self) -> dict[Port, tuple[Floats, Floats]]:
         """Each port's dense matrix and its offset."""
-        lowered = {port: lowered(port.projection, self.plan.form) for port in self.plan.ports}
-        return {port: (each.matrix.toarray(), each.offset) for port, each in lowered.items()}
+        rows = {port: lowered(port.projection, self.plan.form) for port in self.plan.ports}
+        return {port: (each.matrix.toarray(), each.offset) for port, each in rows.items()}
 
     def log_sites(self, at: dict[Port, Floats]) -> Any:
         sites = self.sites
