@@ -121,6 +121,14 @@ def test_a_label_may_be_spelled_out(named, query):
     assert_same(infer(B + named, data, query=query), plain, "b")
 
 
+@pytest.mark.parametrize("chance", ["1 / (1 + exp(-b * x[i]))", "exp(b * x[i]) / (exp(b * x[i]) + 1)"])
+def test_a_logistic_curve_may_be_written_out(chance):
+    data = {"x": 500 * X, "y": np.where(np.isnan(GAPPY), None, Y > 0)}
+    post, plain = infer(B + f"y[i] ~ Bernoulli({chance})", data), infer(B + "y[i] ~ Logit(b * x[i])", data)
+    assert_same(post, plain, "b")
+    assert_same(post, plain, "y")
+
+
 def test_a_constraint_may_read_a_named_truth_value():
     bits, data = "b[n] ~ Logit(x[n]); ", {"x": X, "H": [[0, 1, 2], [2, 3, 4, 5]]}
     post = infer(bits + "odd[c] = xor(b[H[c]]); constrain not odd[c]", data)
