@@ -17,7 +17,7 @@ from fgdsl.arrays import Floats, Integers
 from fgdsl.errors import InferenceError
 from fgdsl.regions import gaussian
 from fgdsl.regions.gaussian.choice import choose
-from fgdsl.regions.gaussian.dense_rows import Design
+from fgdsl.regions.gaussian.dense.rows import Design
 from fgdsl.regions.gaussian.linear import Linear, Term
 
 MOST_SHARED = 1000  # real unknowns in one region

@@ -15,9 +15,9 @@ import numpy as np
 
 from fgdsl.arrays import keep_freed_memory, smallest
 from fgdsl.regions.gaussian.belief import Belief, Improper, Sites
-from fgdsl.regions.gaussian.dense import divided
-from fgdsl.regions.gaussian.dense_rows import BLOCK_ROWS
-from fgdsl.regions.gaussian.dense_running import Running, Visit
+from fgdsl.regions.gaussian.dense.rows import BLOCK_ROWS
+from fgdsl.regions.gaussian.dense.running import Running, Visit
+from fgdsl.regions.gaussian.dense.solver import divided
 from fgdsl.regions.gaussian.factors import Port
 from fgdsl.regions.gaussian.plan import Plan
 from fgdsl.rules.messages import Moments, Site

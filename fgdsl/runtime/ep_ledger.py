@@ -11,7 +11,7 @@ import numpy as np
 
 from fgdsl.arrays import Floats
 from fgdsl.errors import InferenceError, element
-from fgdsl.regions.gaussian import dense_rows
+from fgdsl.regions.gaussian.dense import rows as dense_rows
 from fgdsl.regions.gaussian.factors import Port
 from fgdsl.regions.gaussian.plan import Limits
 from fgdsl.rules.messages import Many, Moments, Site, Tilted

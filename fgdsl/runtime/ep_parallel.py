@@ -11,7 +11,7 @@ import numpy as np
 from fgdsl.arrays import Floats, largest, smallest
 from fgdsl.errors import InferenceError
 from fgdsl.regions.gaussian.belief import Belief, Improper
-from fgdsl.regions.gaussian.dense import DenseSolver
+from fgdsl.regions.gaussian.dense.solver import DenseSolver
 from fgdsl.regions.gaussian.plan import Plan
 from fgdsl.rules.messages import Moments, Site
 from fgdsl.runtime.ep_ledger import Block, Ledger

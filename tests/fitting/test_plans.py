@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import fgdsl
-from fgdsl.regions.gaussian import choice, dense_prior
+from fgdsl.regions.gaussian import choice
+from fgdsl.regions.gaussian.dense import prior as dense_prior
 from fgdsl.runtime import checks
 
 pytestmark = pytest.mark.filterwarnings("ignore::fgdsl.ConvergenceWarning")

@@ -6,8 +6,10 @@ from gaussian_oracle import Oracle, assert_agrees, random_form, random_sites
 
 from fgdsl.errors import InferenceError
 from fgdsl.regions import gaussian
-from fgdsl.regions.gaussian import dense, dense_kernels, dense_rows
 from fgdsl.regions.gaussian.belief import Improper
+from fgdsl.regions.gaussian.dense import kernels as dense_kernels
+from fgdsl.regions.gaussian.dense import rows as dense_rows
+from fgdsl.regions.gaussian.dense import solver as dense
 from fgdsl.rules import normal
 from fgdsl.rules.messages import Site
 

@@ -10,7 +10,8 @@ from examples_probit import EXAMPLES
 
 import fgdsl
 from fgdsl.regions import gaussian
-from fgdsl.regions.gaussian import dense_rows, dense_running
+from fgdsl.regions.gaussian.dense import rows as dense_rows
+from fgdsl.regions.gaussian.dense import running as dense_running
 from fgdsl.rules import equality, normal, probit
 from fgdsl.runtime.ep import Loop
 from fgdsl.runtime.options import Options

@@ -9,8 +9,8 @@ from importlib import import_module
 from typing import Any
 
 from fgdsl.errors import InferenceError
-from fgdsl.regions.gaussian import dense
 from fgdsl.regions.gaussian.belief import Solver
+from fgdsl.regions.gaussian.dense import solver as dense
 from fgdsl.regions.gaussian.factors import Form
 
 AFFORDABLE = 2e11  # flops of all exact solves: a few seconds
@@ -49,7 +49,7 @@ def choose(form: Form, factorize: Collection[str], filtering: bool, backend: str
 
 @cache
 def _module(backend: str) -> Any:
-    return dense if backend == "dense" else import_module(f"fgdsl.regions.gaussian.{backend}.solver")
+    return import_module(f"fgdsl.regions.gaussian.{backend}.solver")
 
 
 def _insisting(backend: str, form: Form, otherwise: str, **options: bool) -> Solver:

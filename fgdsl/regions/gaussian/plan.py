@@ -13,8 +13,8 @@ from fgdsl.arrays import broadcast
 from fgdsl.errors import InferenceError
 from fgdsl.regions.gaussian.belief import Belief, Improper, Sites
 from fgdsl.regions.gaussian.choice import choose
-from fgdsl.regions.gaussian.dense import DenseBelief
-from fgdsl.regions.gaussian.dense_score import Score, score
+from fgdsl.regions.gaussian.dense.score import Score, score
+from fgdsl.regions.gaussian.dense.solver import DenseBelief
 from fgdsl.regions.gaussian.factors import (
     Definition,
     Form,

@@ -11,8 +11,8 @@ from scipy.linalg import blas, lapack
 
 from fgdsl.arrays import Floats, Integers, Mask, Shape, broadcast, origins
 from fgdsl.errors import InferenceError
-from fgdsl.regions.gaussian.dense_joint import LOG_TWO_PI, Joint
-from fgdsl.regions.gaussian.dense_rows import Design
+from fgdsl.regions.gaussian.dense.joint import LOG_TWO_PI, Joint
+from fgdsl.regions.gaussian.dense.rows import Design
 from fgdsl.regions.gaussian.factors import Definition, Form
 from fgdsl.rules.normal import Noise
 

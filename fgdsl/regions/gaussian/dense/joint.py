@@ -16,7 +16,7 @@ from scipy.linalg import blas, lapack
 
 from fgdsl.arrays import Floats
 from fgdsl.regions.gaussian.belief import Improper
-from fgdsl.regions.gaussian.dense_rows import Block, column_squares, gram
+from fgdsl.regions.gaussian.dense.rows import Block, column_squares, gram
 from fgdsl.regions.gaussian.threads import in_pairs
 from fgdsl.rules.messages import Moments, Site
 from fgdsl.rules.normal import LOG_TWO_PI

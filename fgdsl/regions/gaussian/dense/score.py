@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from fgdsl.arrays import Floats
-from fgdsl.regions.gaussian import dense_prior
-from fgdsl.regions.gaussian.dense import DenseBelief
-from fgdsl.regions.gaussian.dense_rows import Design, gram
+from fgdsl.regions.gaussian.dense import prior as dense_prior
+from fgdsl.regions.gaussian.dense.rows import Design, gram
+from fgdsl.regions.gaussian.dense.solver import DenseBelief
 from fgdsl.regions.gaussian.factors import Definition
 from fgdsl.regions.gaussian.independent import precision_of, residuals
 from fgdsl.regions.gaussian.linear import Linear

@@ -12,9 +12,9 @@ from functools import reduce
 import numpy as np
 
 from fgdsl.regions.gaussian.belief import Sites
-from fgdsl.regions.gaussian.dense import DenseBelief, DenseSolver
-from fgdsl.regions.gaussian.dense_joint import Equations, Joint, Product, expanded, multiply
-from fgdsl.regions.gaussian.dense_rows import Block, Design
+from fgdsl.regions.gaussian.dense.joint import Equations, Joint, Product, expanded, multiply
+from fgdsl.regions.gaussian.dense.rows import Block, Design
+from fgdsl.regions.gaussian.dense.solver import DenseBelief, DenseSolver
 from fgdsl.regions.gaussian.factors import Port
 from fgdsl.rules.messages import Moments, Site
 

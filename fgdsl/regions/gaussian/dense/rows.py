@@ -203,7 +203,7 @@ class Design:
         )
         self._kind: Callable[..., Block] = Block
         if self.tiled:
-            from fgdsl.regions.gaussian.dense_kernels import Tiles
+            from fgdsl.regions.gaussian.dense.kernels import Tiles
 
             tiles = cycle([Tiles() for _ in range(OPEN_BLOCKS)])
             self._kind = lambda *parts: partial(TiledBlock, tiles=next(tiles))(*parts)

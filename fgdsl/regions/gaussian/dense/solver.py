@@ -1,4 +1,4 @@
-"""The dense back end: one joint Gaussian over all unknowns. It suits regressions, kernels and anything small."""
+"""A form's joint without sites, and the beliefs under sites."""
 
 from __future__ import annotations
 
@@ -13,10 +13,10 @@ import numpy as np
 
 from fgdsl.arrays import MEMORY_LIMIT, Floats, Integers, smallest
 from fgdsl.errors import element
-from fgdsl.regions.gaussian import dense_prior
 from fgdsl.regions.gaussian.belief import Improper, Sites
-from fgdsl.regions.gaussian.dense_joint import SMALL_RANK, Joint, Product, Thin, multiply
-from fgdsl.regions.gaussian.dense_rows import BLOCK_ROWS, Block, Design, cost_of
+from fgdsl.regions.gaussian.dense import prior as dense_prior
+from fgdsl.regions.gaussian.dense.joint import SMALL_RANK, Joint, Product, Thin, multiply
+from fgdsl.regions.gaussian.dense.rows import BLOCK_ROWS, Block, Design, cost_of
 from fgdsl.regions.gaussian.factors import Form, Port, Query
 from fgdsl.regions.gaussian.independent import log_peak, precision_of, residuals
 from fgdsl.regions.gaussian.linear import Linear
