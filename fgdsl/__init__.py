@@ -15,11 +15,11 @@ if TYPE_CHECKING:
     from fgdsl.files.alist import read_alist
     from fgdsl.message_types import Grid, Mixture, Particles, Point
     from fgdsl.model import Model, load, parse
-    from fgdsl.online.saved import load_result
     from fgdsl.program import Program
     from fgdsl.rules.distributions import Law
     from fgdsl.rules.registry import node
     from fgdsl.runtime.results import Mode, Posterior
+    from fgdsl.saved import load_result
     from fgdsl.stream import Stream
 
 __all__ = [
@@ -60,7 +60,7 @@ _HOMES = {
     "Program": "program",
     "compare": "display.frames",
     "load": "model",
-    "load_result": "online.saved",
+    "load_result": "saved",
     "Stream": "stream",
     "parse": "model",
     "read_alist": "files.alist",

@@ -20,7 +20,8 @@ from fgdsl.online.moments import Batch, arranged, bare
 from fgdsl.online.sequel import as_rows
 from fgdsl.online.shortcut import Shortcuts
 from fgdsl.online.state import RECORDS, State
-from fgdsl.program import following, program_for
+from fgdsl.origins import following
+from fgdsl.program import program_for
 from fgdsl.runtime.columns import Data
 from fgdsl.runtime.options import Options
 from fgdsl.runtime.results import Posterior
@@ -114,7 +115,8 @@ class Stream:
         return program.run(data, **self._options)
 
     def _following(self, state: State, new: Data, constrains: bool) -> Posterior:
-        return following(self._names, replace(self._request, online=True), state, new, constrains, self._options)
+        request = replace(self._request, online=True)
+        return following(program_for, self._names, request, state, new, constrains, self._options)
 
     def save(self, path: PathLike) -> None:
         """All or nothing is written. `model.stream(resume=path)` goes on from there."""

@@ -20,7 +20,7 @@ from fgdsl.compiler.semantics.statements import type_model
 from fgdsl.errors import Error, ModelError
 from fgdsl.online.chains import affordable
 from fgdsl.online.sequel import appended, axes_after, cut, refuse_growth, within_batch
-from fgdsl.online.state import State
+from fgdsl.online.state import Legacy, State
 from fgdsl.regions.ending import Ending
 from fgdsl.runtime import sampling
 from fgdsl.runtime.axes import Lengths
@@ -97,6 +97,9 @@ class Future:
     def predict(self, posterior: Posterior, data: Any, options: dict[str, Any]) -> Posterior:
         hint = "Ask the posterior for all the steps at once."
         raise ModelError("a forecast by forward draws cannot go on itself", hint=hint)
+
+    def legacy(self, posterior: Posterior) -> Legacy:
+        raise Error("it is a forecast by forward draws")
 
 
 class _Continued(Draws):

@@ -10,7 +10,7 @@ from typing import Any, Generic, Protocol, TypeVar
 import numpy as np
 
 from fgdsl.arrays import Array, Floats, Integers, largest
-from fgdsl.errors import Error, InferenceError, closest
+from fgdsl.errors import Error, InferenceError, OptionError, closest
 from fgdsl.runtime import report
 from fgdsl.runtime.axes import Along, Lengths
 from fgdsl.runtime.beliefs import Discrete, Real
@@ -36,6 +36,8 @@ class Origin(Protocol):
 
     def sample(self, posterior: Posterior, count: int, rng: Any, query: Any) -> dict[str, Array]: ...
     def predict(self, posterior: Posterior, data: Any, options: dict[str, Any]) -> Posterior: ...
+    def legacy(self, posterior: Posterior) -> Any:
+        """What a saved result keeps in order to predict. An Error tells why there is none."""
 
 
 class Result(Mapping[str, T], Generic[T]):
@@ -102,7 +104,7 @@ class Result(Mapping[str, T], Generic[T]):
 
     def save(self, path: Any) -> None:
         """Write it whole or not at all. `fgdsl.load_result` opens it."""
-        import_module("fgdsl.online.saved").save_result(self, path)
+        import_module("fgdsl.saved").save_result(self, path)
 
     def plot(self, name: str | None = None, ax: Any = None) -> Any:
         return self._display("plots").plot(self, name, ax)
@@ -154,6 +156,11 @@ class Posterior(Result[Any]):
 
     def sample(self, count: int, rng: Any = 0, query: str | Sequence[str] | None = None) -> dict[str, Array]:
         """Joint draws of each variable, along a first axis."""
+        for name in [query] if isinstance(query, str) else query or ():
+            try:
+                self[name]
+            except KeyError as error:
+                raise OptionError(f"sample cannot draw it: {error.args[0]}") from None
         return self._origin("sample").sample(self, count, rng, query)
 
     def predict(self, data: Any, **options: Any) -> Posterior:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import lru_cache
-from importlib import import_module
 from typing import Any
 
 from fgdsl.compiler.semantics.names import Names, resolve
@@ -13,6 +12,8 @@ from fgdsl.errors import Error
 from fgdsl.files.text import PathLike
 from fgdsl.online import storage
 from fgdsl.online.state import RECORDS, Legacy
+from fgdsl.origins import prediction
+from fgdsl.program import program_for
 from fgdsl.runtime.axes import Along
 from fgdsl.runtime.beliefs import restored
 from fgdsl.runtime.results import Discrete, Mode, Posterior, Real
@@ -58,7 +59,7 @@ def save_result(result: Posterior | Mode, path: PathLike) -> None:
 
 def _legacy(result: Any) -> Legacy | str:
     """Or else why there is none."""
-    if not hasattr(getattr(result, "origin", None), "legacy"):
+    if getattr(result, "origin", None) is None:
         return "it could not go on when it was saved"
     try:
         legacy: Legacy = result.origin.legacy(result)
@@ -87,7 +88,7 @@ class _Loaded:
 
     def predict(self, posterior: Posterior, data: Any, options: dict[str, Any]) -> Posterior:
         legacy = self.legacy(posterior)
-        return import_module("fgdsl.program").prediction(_names(legacy.statements), legacy, posterior, data, options)
+        return prediction(program_for, _names(legacy.statements), legacy, posterior, data, options)
 
 
 @lru_cache(16)
