@@ -8,6 +8,7 @@ import pytest
 PACKAGE = Path(__file__).parents[1] / "fgdsl"
 LAYERS = [
     "errors",
+    "caching",
     "arrays",
     "kernels",
     "tracing",

@@ -343,3 +343,52 @@ def test_on_a_cluster_that_loses_a_worker(client, monkeypatch):
     assert len(passes) > 4
     assert lost[0] not in client.run(os.getpid, on_error="ignore").values()
     assert_same(found, model.infer(arrays | constants))
+
+
+def test_dask_runs_partitions_on_threads():
+    model, arrays, constants, _ = case("unknown noise")
+    with dask.config.set(scheduler="threads"):
+        assert_same(model.infer(cut(arrays) | constants), model.infer(arrays | constants))
+
+
+GROUPS = 'u[j] ~ Normal(0, var=4); w ~ Normal(0, var=1); y[i] ~ Normal(u[g[i]] + w * (kind[i] == "a"), var=1)'
+
+
+@pytest.mark.parametrize("form", ["positions", "text", "numbered categories", "categories in memory"])
+def test_groups_keep_their_labels_in_the_fit_in_predictions_and_in_draws(form):
+    data, model = regression(), fgdsl.parse(GROUPS)
+    labels = {"positions": np.arange(5), "text": np.array(list("edcba"))}.get(form, np.array([45, 35, 25, 15, 5]))
+    frame = pd.DataFrame({"g": labels[data["g"]], "y": data["y"] + data["g"], "kind": np.where(data["k"], "a", "b")})
+    spread = dict((dask_frame := dd.from_pandas(frame, npartitions=4)).items())
+    if form == "numbered categories":
+        spread["g"] = dask_frame["g"].astype("category")
+    elif form == "categories in memory":
+        spread["g"] = pd.Categorical(frame["g"], [*labels, 99])
+    found, expected = model.infer(spread), model.infer(dask.compute(spread, traverse=True)[0])
+    assert_same(found, expected)
+    assert found["u"].labels == expected["u"].labels
+    new = {"g": pd.Categorical(labels[:2]) if "categories" in form else labels[:2], "kind": ["a", "b"]}
+    np.testing.assert_allclose(found.predict(new)["y"].mean, expected.predict(new)["y"].mean)
+    np.testing.assert_allclose(found.sample(3000)["u"].mean(axis=0), expected["u"].mean, atol=0.02)
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["u[j] in Real; y[i] ~ Normal(u[2 * g[i]], var=1); index j < 9", "a in Real; b in Real; y[i] ~ Normal(a + b, 1)"],
+)
+def test_an_improper_posterior_is_refused(text):
+    with pytest.raises(fgdsl.InferenceError, match="improper"):
+        fgdsl.parse(text).infer(cut(used(text, regression())))
+
+
+def test_a_column_under_an_index_that_is_computed_with_is_refused():
+    with pytest.raises(fgdsl.ModelError, match="a column too"):
+        fgdsl.parse(CASES["a trend"][0]).infer(cut({"y": regression()["y"], "i": np.arange(N) + 1990}))
+
+
+def test_a_map_that_shares_too_much_is_an_array(tmp_path, small_partitions):
+    model, data = fgdsl.parse("u[j] ~ Normal(0, 1); y[i] ~ Normal(u[g[i]], 1)"), regression()
+    data = {"y": data["y"], "g": data["g"] * 300}
+    assert_same(model.infer(mapped(data, tmp_path)), model.infer(data))
+    with pytest.raises(fgdsl.InferenceError, match="can share 1,000"):
+        model.infer(cut(data))

@@ -6,13 +6,13 @@ A belief is proportional to exp(Σ message · statistic), over the statistics fo
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 from scipy import special
 
 from fgdsl.arrays import Floats, Shape
+from fgdsl.caching import cached_property
 from fgdsl.errors import InferenceError
 from fgdsl.rules import distributions, predict
 from fgdsl.rules.predict import Estimate

@@ -16,12 +16,12 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fgdsl.arrays import Floats, Shape
+from fgdsl.caching import cached_property
 from fgdsl.errors import Error, InferenceError
 from fgdsl.fitting import conjugate, points
 from fgdsl.fitting.starts import Start, Starting

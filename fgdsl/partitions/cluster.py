@@ -11,7 +11,7 @@ import numpy as np
 
 from fgdsl.arrays import Shape
 from fgdsl.errors import DataError
-from fgdsl.partitions.pools import Piece, Task, is_dask, rows_of, stretches
+from fgdsl.partitions.pools import Piece, Task, is_dask, require_rows, rows_of, stretches
 
 
 def resident(values: Piece) -> Piece:
@@ -26,20 +26,19 @@ def resident(values: Piece) -> Piece:
 class DaskPool:
     def __init__(self, values: Piece, axes: Mapping[str, int]) -> None:
         self._values = values = resident(values)  # a cluster drops what no collection refers to
+        values |= {n: v.copy().compute_chunk_sizes() for n, v in values.items() if _is_array(v) and np.isnan(v.size)}
         cuts = {name: _lengths(value, axes[name]) for name, value in values.items() if is_dask(value)}
         leader = max(cuts, key=lambda name: (not _is_array(values[name]), values[name].ndim, len(cuts[name])))
         lengths, columns = cuts[leader], {}
+        require_rows({name: sum(cuts[name]) if name in cuts else v.shape[axes[name]] for name, v in values.items()})
         for name, value in values.items():
-            own = cuts.get(name) or value.shape[axes[name] :][:1]
-            if sum(own) != sum(lengths):
-                raise DataError(f"{name} has {sum(own):,} rows, but {leader} has {sum(lengths):,}")
             if not is_dask(value):
                 columns[name] = [self.hold(rows_of(value, axes[name], rows)) for rows in stretches(lengths)]
             elif _is_array(value):
                 chunks = [lengths if axis == axes[name] else -1 for axis in range(value.ndim)]
                 values |= resident({name: value.rechunk(tuple(chunks))})
                 columns[name] = values[name].to_delayed().ravel()
-            elif own == lengths:
+            elif cuts[name] == lengths:
                 columns[name] = value.to_delayed()
             else:
                 raise DataError(f"{name} and {leader} are partitioned differently; take them from one DataFrame")
@@ -69,6 +68,4 @@ def _lengths(value: Any, axis: int) -> tuple[int, ...]:
         if axis:
             raise DataError("a Dask DataFrame can be partitioned only along its rows")
         return tuple(dask.compute(*map(dask.delayed(len), value.to_delayed())))
-    if np.isnan(value.shape).any():
-        value.compute_chunk_sizes()
     return tuple(value.chunks[axis])

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -44,6 +44,18 @@ class Agreement:
         return _orders(Order(self.state, self.sites, tol=tol), len(self.recalled))
 
 
+class _Round(NamedTuple):
+    sites: dict[str, Sites]
+    changes: dict[str, Site]
+    report: Report
+    kept: list[Any]
+    has_resident: bool
+    refusal: InferenceError | None
+
+    def moved(self, share: float) -> dict[str, Sites]:
+        return {key: self.sites[key].plus(change, share) for key, change in self.changes.items()}
+
+
 class Exchange:
     """`each` runs a task on each of `count` partitions. `sites` and `kept` carry over from one sweep to the next."""
 
@@ -61,44 +73,49 @@ class Exchange:
         recalled = recalled or [None] * self._count
         while not converged and len(steps) < options.max_iterations:
             try:
-                sites, centre = self._centred(state, sites)
-                hub = centre.report()
-                resident = frozenset(key for key, arrays in hub.summaries.items() if not arrays[0].size)
-                # Sites that read only shared unknowns need be no more settled than those, and the rounds will tell.
-                tol = 0.0 if centre.has_local_reals() or not (sites and steps) else min(steps[-1], 1.0)
-                orders = _orders(Order(state, sites, start, resident, tol), self._count)
-                reports, kept = self._each([partial(visit, order) for order in orders], kept, recalled)
-            except InferenceError:  # the last step left a belief improper
-                if retreat is None or (share := share / 2) < LEAST_SHARE:
+                tol = min(steps[-1], 1.0) if steps else 0.0
+                turn = self._round(Order(state, sites, start, tol=tol), kept, recalled)
+            except InferenceError as error:  # the last step left a belief improper
+                if retreat is None:
                     raise
+                if (share := share / 2) < LEAST_SHARE:
+                    raise InferenceError(f"{error}; or else a row has no noise, which partitions cannot take") from None
                 sites = retreat(share)
                 continue
             self._tick()
-            changes = {key: _beyond(hub.changes[key], [report.changes[key] for report in reports]) for key in sites}
-            steps.append(max((sites[key].length(change) for key, change in changes.items()), default=0.0))
+            if turn.refusal:
+                raise turn.refusal
+            kept = turn.kept
+            steps.append(max((turn.sites[key].length(change) for key, change in turn.changes.items()), default=0.0))
             if options.damping is None and len(steps) > 2:
                 share = max(share / 2, LEAST_SHARE) if steps[-1] > steps[-2] else min(share * 1.25, 1.0)
-            retreat = partial(_moved, sites, changes)
+            retreat = turn.moved
             sites = retreat(share)
-            converged = (
-                min(steps[-1], remaining_error(steps, CAUTION) if is_last else np.inf) < options.tol or not changes
-            )
-        self.sites, self.kept, report = sites, kept, _sum(reports, hub)
-        report = report._replace(converged=report.converged and converged)
-        return Agreement(self, report, state, sites, len(steps), recalled, kept if resident else None)
+            error_left = min(steps[-1], remaining_error(steps, CAUTION)) if is_last else steps[-1]
+            converged = error_left < options.tol or not sites
+        self.sites, self.kept = sites, kept
+        report = turn.report._replace(converged=turn.report.converged and converged)
+        return Agreement(self, report, state, sites, len(steps), recalled, kept if turn.has_resident else None)
 
     def _weak(self, state: State) -> dict[str, Sites]:
         joints = _hub(self.share, state, {}).joints()
         return {key: Sites.weak(len(joint.mean), self._count) for key, joint in joints.items()}
 
-    def _centred(self, state: State, sites: dict[str, Sites]) -> tuple[dict[str, Sites], Visit]:
-        """The sites in the units of the hub's belief, and the hub under those, since they change its constant."""
-        joints = _hub(self.share, state, sites).joints() if sites else {}
-        sites = {key: sites[key].in_units_of(joint) for key, joint in joints.items()}
-        return sites, _hub(self.share, state, sites)
+    def _round(self, order: Order, kept: Sequence[Any], recalled: Sequence[Any]) -> _Round:
+        """The order holds all the sites. Those that read only shared unknowns need be no more settled than these."""
+        joints = _hub(self.share, order.state, order.rests).joints() if order.rests else {}
+        sites = {key: order.rests[key].in_units_of(joint) for key, joint in joints.items()}
+        centre = _hub(self.share, order.state, sites)  # again, since the sites' constant depends on their units
+        hub = centre.report()
+        resident = frozenset(key for key, arrays in hub.summaries.items() if not arrays[0].size)
+        order = order._replace(rests=sites, resident=resident, tol=0.0 if centre.has_local_reals() else order.tol)
+        reports, left = self._each([partial(visit, own) for own in _orders(order, self._count)], kept, recalled)
+        changes = {key: _beyond(hub.changes[key], [report.changes[key] for report in reports]) for key in sites}
+        unheld = (j.improper for key, j in joints.items() if j.improper and sites[key].is_unbounded(changes[key]))
+        return _Round(sites, changes, _sum(reports, hub), left, bool(resident), next(unheld, None))
 
 
-def _hub(share: Share, state: State, sites: dict[str, Sites]) -> Visit:
+def _hub(share: Share, state: State, sites: Mapping[str, Sites]) -> Visit:
     return Visit(share, Order(state, {key: each.total() for key, each in sites.items()}))
 
 
@@ -110,10 +127,6 @@ def _orders(order: Order, count: int) -> list[Order]:
 
 def _beyond(hub: Site, changes: Sequence[Site]) -> Site:
     return Site(*(np.subtract(own, common) for common, *own in zip(hub, *changes, strict=True)))
-
-
-def _moved(sites: dict[str, Sites], changes: dict[str, Site], share: float) -> dict[str, Sites]:
-    return {key: sites[key].plus(change, share) for key, change in changes.items()}
 
 
 def _sum(reports: Sequence[Report], hub: Report) -> Report:

@@ -47,7 +47,7 @@ class Gathering:
             whole.max_marginals = Mode({}, 0.0, makers, {}).max_marginals
         whole.converged = all(each.converged for each in (whole, *parts))
         whole.approximations = list(dict.fromkeys(note for each in (*parts, whole) for note in each.approximations))
-        whole.back_ends = [f"{each}, in {len(parts):,} partitions" for each in parts[0].back_ends]
+        whole.back_ends = [f"{each}, in {len(parts):,} partitions" for each in parts[0].back_ends or ["node rules"]]
         return whole
 
     def _independent(self, parts: Sequence[Any]) -> Any:
@@ -56,7 +56,10 @@ class Gathering:
         setattr(whole, total, math.fsum(getattr(part, total) for part in parts))
         whole.answers, whole.iterations = dict(whole.answers), max(part.iterations for part in parts)
         whole.params = {
-            name: np.concatenate([part.params[name] for part in parts], self.rows.places[name]) for name in whole.params
+            name: np.concatenate([part.params[name] for part in parts], self.rows.places[name])
+            if name in self.rows.places
+            else value
+            for name, value in whole.params.items()
         }
         longest = max(len(part.history) for part in parts)
         padded = (part.history + part.history[-1:] * (longest - len(part.history)) for part in parts)

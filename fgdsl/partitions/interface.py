@@ -8,11 +8,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from fgdsl.partitions.gathering import Gathering
 from fgdsl.partitions.rows import Job, Rows
 from fgdsl.partitions.together import Together
 from fgdsl.runtime.axes import Axis, Extent
-from fgdsl.runtime.columns import Data
+from fgdsl.runtime.columns import Column, Data
 from fgdsl.runtime.interface import Interface
 
 
@@ -27,15 +29,17 @@ class Partitioned(Interface):
         return self.solve(Data.of(data), options)[0]
 
     def solve(self, data: Data, options: dict[str, Any]) -> tuple[Any, Data]:
-        """The result, and the data without its rows."""
+        """The result, and the data with a few rows that span its other axes."""
         self.ignored(data)
         rows, hub = Rows(self, self.rows, data, self.options.but(options)), copy.copy(self)
         hub.fields, hub.axes, hub.function = rows.job.fields, rows.job.axes, partial(self._run, rows)
-        none = {name: Data(rows.none)[name] for name in rows.none}
-        data = data.overlaid({n: replace(c, keys=(), aligned=True) for n, c in none.items()} if self.apart else none)
-        result = Interface.__call__(hub, data, **options)
+        none, few = ({name: Data(piece)[name] for name in piece} for piece in (rows.none, rows.witnesses))
+        none = {name: replace(column, keys=(), aligned=True) for name, column in none.items()} if self.apart else none
+        result = Interface.__call__(hub, data.overlaid(none), **options)
         result.lengths[self.rows], result.observations = Extent(self.rows, Axis(rows.count)), rows.checksums
-        return result, data
+        count = next(few[name].values.shape[place] for name, place in rows.places.items())
+        indices = {field.name: Column(np.arange(count)) for field in self.fields if field not in hub.fields}
+        return result, data.overlaid(few | indices)
 
     def _run(self, rows: Rows, *arguments: Any) -> Any:
         if self.apart:

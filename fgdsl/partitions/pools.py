@@ -11,6 +11,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from fgdsl.arrays import Array, Shape
+from fgdsl.errors import DataError
 from fgdsl.runtime.columns import Data
 
 LARGE = 1 << 28  # bytes of memory-mapped data, from which on it is run in partitions
@@ -39,7 +40,7 @@ class Pool(Protocol):
 
 
 def is_dask(value: Any) -> bool:
-    return hasattr(value, "to_delayed")
+    return hasattr(type(value), "to_delayed")
 
 
 def spread(data: Data) -> dict[str, Any]:
@@ -88,6 +89,14 @@ def rows_of(value: Any, axis: int, rows: Any) -> Any:
     return value[(*[slice(None)] * axis, rows)]
 
 
+def require_rows(counts: Mapping[str, int]) -> int:
+    """The number of rows, which all names must have."""
+    leader, rows = next(iter(counts.items()))
+    if name := next((name for name, own in counts.items() if own != rows), None):
+        raise DataError(f"{name} has {counts[name]:,} rows, but {leader} has {rows:,}")
+    return rows
+
+
 def stretches(lengths: Sequence[int]) -> Iterator[slice]:
     return (slice(*ends) for ends in pairwise(accumulate(lengths, initial=0)))
 
@@ -96,7 +105,7 @@ class DiskPool:
     """One partition after the other, in this process. What they keep lies in temporary files."""
 
     def __init__(self, values: Piece, axes: Mapping[str, int]) -> None:
-        rows = max(value.shape[axes[name]] for name, value in values.items())
+        rows = require_rows({name: value.shape[axes[name]] for name, value in values.items()})
         size = 8 * sum(math.prod(value.shape) for value in values.values())
         count = max(min(max(math.ceil(size / PARTITION), math.ceil(rows / MOST_ROWS)), rows), 1)
         self.lengths = [(rows + number) // count for number in range(count)]

@@ -56,7 +56,7 @@ class Job:
 
 
 class Rows:
-    """`none` is a piece with no rows, and `sample` one of `sampled` rows from all partitions."""
+    """Pieces: `none` has no rows, `sample` has `sampled` at random, and `witnesses` a few that span the other axes."""
 
     def __init__(self, interface: Interface, axis: str, data: Data, options: Options) -> None:
         ranges = [field for field in interface.fields if isinstance(field, Range) and field.of == axis]
@@ -65,7 +65,8 @@ class Rows:
         self.places = {field.name: field.axes.index(axis) for field in fields if axis in field.axes}
         values = {field.name: _sliceable(data, field) for field in fields if field.name in self.places}
         constants = {field.name: data[field.name] for field in fields if field.name not in self.places}
-        self.pool: Pool = _pool(values, self.places)
+        kind = import_module("fgdsl.partitions.cluster").DaskPool if any(map(is_dask, values.values())) else DiskPool
+        self.pool: Pool = kind(values, self.places)
         self.lengths, self.count = self.pool.lengths, sum(self.pool.lengths)
         for name in (field.name for field in ranges if field.name in data and np.isscalar(data.raw(field.name))):
             if data.raw(name) != self.count:
@@ -80,7 +81,8 @@ class Rows:
         self.sample = self._stacked(samples)
         self.sampled = next(self.sample[name].shape[place] for name, place in self.places.items())
         self.none = _taken(self.sample, self.places, np.arange(0))
-        self.job = replace(self.job, axes=self._agreed(self._stacked(witnesses)))
+        self.witnesses = self._stacked(witnesses)
+        self.job = replace(self.job, axes=self._agreed(self.witnesses))
         self._job = self.pool.hold(self.job)
 
     def each(self, task: Task | Sequence[Task], *kept: Sequence[Any]) -> tuple[list[Any], list[Any]]:
@@ -88,17 +90,12 @@ class Rows:
         tasks = [task] * len(self.lengths) if callable(task) else task
         tasks = [partial(_guarded, own, rows.start) for own, rows in zip(tasks, stretches(self.lengths), strict=True)]
         reports, left = self.pool.map(tasks, [self._job] * len(tasks), self.pool.pieces, *kept)
-        for error in (report for report in reports if isinstance(report, Exception)):
-            raise error
+        if errors := [report for report in reports if isinstance(report, Exception)]:
+            raise errors[0]
         return reports, left
 
     def _stacked(self, pieces: Sequence[Piece]) -> Piece:
-        def stacked(parts: list[Any], place: int) -> Any:
-            if hasattr(parts[0], "iloc"):
-                return import_module("pandas").concat(parts, axis=place, ignore_index=True)
-            return (np.ma if isinstance(parts[0], np.ma.MaskedArray) else np).concatenate(parts, place)
-
-        return {name: stacked([piece[name] for piece in pieces], place) for name, place in self.places.items()}
+        return {name: _stacked([piece[name] for piece in pieces], place) for name, place in self.places.items()}
 
     def _agreed(self, witnesses: Piece) -> dict[str, Axis]:
         """The axes, with the length and labels that all the rows give to those which they subscript."""
@@ -121,23 +118,28 @@ def _sliceable(data: Data, field: Field) -> Any:
     if not (is_dask(value) or hasattr(value, "iloc") or type(value) is np.memmap):
         if data[field.name].keyed or data[field.name].row_lengths is not None:
             raise DataError(f"{field.name} is cut into partitions, so it must be an array, not a dict or ragged rows")
-        value = data[field.name].values
+        value = (column := data[field.name]).values
+        if column.categories is not None:
+            value = import_module("pandas").Categorical(value, column.categories, column.ordered)
     if value.ndim != len(field.axes):
         raise DataError(f"{field.name} has {value.ndim} axes, but this program was compiled for {len(field.axes)}")
     return value
 
 
+def _stacked(parts: list[Any], place: int) -> Any:
+    if isinstance(parts[0], np.ndarray):
+        return (np.ma if isinstance(parts[0], np.ma.MaskedArray) else np).concatenate(parts, place)
+    pandas = import_module("pandas")
+    if all(isinstance(getattr(part, "dtype", None), pandas.CategoricalDtype) for part in parts):
+        try:
+            return pandas.api.types.union_categoricals(parts)
+        except TypeError as error:
+            raise DataError(f"the partitions' categories cannot be joined: {error}") from None
+    return pandas.concat(parts, axis=place, ignore_index=True)
+
+
 def _width(value: Any, place: int) -> int:
     return math.prod(length for axis, length in enumerate(value.shape) if axis != place)
-
-
-def _pool(values: Piece, places: Mapping[str, int]) -> Pool:
-    if any(map(is_dask, values.values())):
-        return import_module("fgdsl.partitions.cluster").DaskPool(values, places)
-    (leader, rows), *others = ((name, value.shape[places[name]]) for name, value in values.items())
-    for name, own in (pair for pair in others if pair[1] != rows):
-        raise DataError(f"{name} has {own:,} rows, but {leader} has {rows:,}")
-    return DiskPool(values, places)
 
 
 def located(message: str, first: int) -> str:
@@ -171,7 +173,10 @@ def _survey(places: Mapping[str, int], share: float, job: Job, piece: Piece, fir
         {row for f in fields if isinstance(f, kind) for row in _witnesses(f.name, data[f.name], places[f.name])}
         for kind in (Categories | Binary, Positions)
     )
-    rows = (np.array(sorted(each), int) for each in (states.union(chosen.tolist()), states | subscripts))
+    rows = (
+        np.array(sorted(each), int)
+        for each in (states.union(chosen.tolist()), states.union(subscripts, chosen[:1].tolist()))
+    )
     checksums = {field.name: _checksum(data[field.name]) for field in fields if isinstance(field, Observed)}
     return (*(_taken(piece, places, each) for each in rows), checksums), {}
 

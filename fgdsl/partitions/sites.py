@@ -22,6 +22,7 @@ from fgdsl.regions.gaussian.linear import Linear, Term
 
 MOST_SHARED = 1000  # real unknowns in one region
 WEAK = 1e-12  # the precision that stands in for the rows before any is seen
+UNHELD = 1e-9  # a smaller share of a precision is none
 RESOLVED = 1e-14  # a smaller share of the largest eigenvalue is rounding
 
 
@@ -38,6 +39,7 @@ class Joint(NamedTuple):
     mean: Floats
     root: Floats
     ports: Sequence[int]  # the numbers of those that belong to no row, and so to every partition
+    improper: InferenceError | None  # what to raise if nothing holds its flat unknowns
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,7 @@ class Sites:
         return replace(self, each=Site(*(own + share * more for own, more in zip(self.each, change, strict=True))))
 
     def in_units_of(self, joint: Joint) -> Sites:
-        mean, root, ports = joint
+        mean, root, ports, _ = joint
         scales = np.linalg.norm(root, axis=1)
         scales[scales == 0] = 1
         axes, lengths, _ = np.linalg.svd(root / scales[:, None], full_matrices=False)
@@ -81,6 +83,11 @@ class Sites:
         precision, shift = self.each
         moved = Site(gain.T @ precision @ gain, (shift - precision @ offset) @ gain)
         return Sites(mean, (axes / lengths).T / scales, moved, root if ports else None, ports)
+
+    def is_unbounded(self, change: Site) -> bool:
+        """Whether a change takes away all that holds some direction."""
+        left = np.linalg.eigvalsh(np.eye(len(self.whitener)) + change.precision.sum(axis=0))
+        return bool(np.abs(left).min(initial=1) < UNHELD and left.max() < 1 / UNHELD**0.5)
 
     def length(self, change: Site) -> float:
         """How far a change moves the belief, or any partition's, in deviations; beyond the rounding of the mean."""
@@ -136,7 +143,8 @@ class Shared:
         """At the hub."""
         sites = {port: run.site(port) for port in plan.ports} | plan.fixed_sites
         joint, own = choose(plan.form, (), False, "dense")[0].solve(sites).joint, self._numbers(plan)
-        return Joint(joint.mean[own], joint.root[own], [n for n, port in enumerate(plan.ports) if port.projection.size])
+        common = [number for number, port in enumerate(plan.ports) if port.projection.size]
+        return Joint(joint.mean[own], joint.root[own], common, plan.improper() if plan.has_flat else None)
 
     def _numbers(self, plan: gaussian.Plan) -> Integers:
         return np.concatenate([plan.form.starts[variable] + np.arange(variable.size) for variable in self._variables])

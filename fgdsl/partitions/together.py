@@ -18,7 +18,7 @@ from fgdsl.partitions.exchange import Agreement, Exchange
 from fgdsl.partitions.gathering import Gathering
 from fgdsl.partitions.pools import Kept, Piece, Task
 from fgdsl.partitions.rows import Job, Rows
-from fgdsl.partitions.visit import Order, Report, Share, Visit
+from fgdsl.partitions.visit import Order, Report, Share, Visit, sources
 from fgdsl.runtime.options import Options
 from fgdsl.runtime.results import Posterior
 from fgdsl.tracing import statistic
@@ -57,8 +57,7 @@ class Together:
         end = self._agreed(sweep, options if self._has_parameters else self.hub.options)
         sweep.memory["exchange"]["converged"] = end.report.converged
         yield end.report.objective - sum(belief.entropy() for belief in sweep.beliefs.values())
-        sources = sweep.traced | {name: belief.source for name, belief in sweep.beliefs.items()}
-        flows = [(statistic(sources[name], which), flow) for (name, which), flow in end.report.flows.items()]
+        flows = [(statistic(sources(sweep)[name], which), flow) for (name, which), flow in end.report.flows.items()]
         yield [*flows, *end.report.summaries.items(), *[(_BEFORE, [np.zeros(1)])] * bool(end.resident)]
         posterior = end.hub().posterior()
         posterior.converged, posterior.iterations = end.report.converged, end.rounds * (end.rounds > 2)

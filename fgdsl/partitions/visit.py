@@ -17,7 +17,7 @@ from fgdsl.partitions.sites import Joint, Shared, Site, Sites
 from fgdsl.regions.gaussian.linear import Linear
 from fgdsl.regions.gaussian.plan import Plan
 from fgdsl.runtime.options import Options
-from fgdsl.tracing import Flow, Statistic
+from fgdsl.tracing import Flow, Source, Statistic
 
 
 @dataclass
@@ -82,10 +82,10 @@ class Visit(Sweep):
         return any(not variable.size for plan in plans for variable in plan.form.variables)
 
     def report(self) -> Report:
-        sources = self.traced | {name: belief.source for name, belief in self.beliefs.items()}
+        found = sources(self).items()
         return Report(
             self.objective,
-            {(name, s): flow for name, source in sources.items() for s, flow in source.messages(self.flows).items()},
+            {(name, s): flow for name, source in found for s, flow in source.messages(self.flows).items()},
             {key: arrays for key, arrays in self._seeds if isinstance(key, str) and key not in self._order.resident},
             {each.key: each.change(*solved) for each, solved in self._seeds if isinstance(each, Shared)},
             all(memory.get("converged", True) for memory in self.memory.values()),
@@ -95,6 +95,11 @@ class Visit(Sweep):
         sites = {(loop, "sites"): memory["sites"] for loop, memory in self.memory.items() if "sites" in memory}
         resident = (pair for pair in self._seeds if isinstance(pair[0], str) and pair[0] in self._order.resident)
         return sites | {(key, number): array for key, arrays in resident for number, array in enumerate(arrays)}
+
+
+def sources(sweep: Sweep) -> dict[str, Source]:
+    """The parameters, at which messages arrive."""
+    return sweep.traced | {name: belief.source for name, belief in sweep.beliefs.items()}
 
 
 def visit(order: Order, job: Job, piece: Piece, first: int, *kept: Kept | None) -> tuple[Report, Kept]:

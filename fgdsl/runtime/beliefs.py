@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 from scipy import special
 
 from fgdsl.arrays import Array, Floats, Integers, Shape
+from fgdsl.caching import cached_property
 from fgdsl.errors import Error, OptionError, element
 from fgdsl.rules import normal
 from fgdsl.rules.distributions import Categorical, Normal

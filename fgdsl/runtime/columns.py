@@ -6,13 +6,13 @@ import re
 import sys
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from fgdsl.arrays import Array, Integers, Mask
+from fgdsl.caching import cached_property
 from fgdsl.errors import DataError
 
 Labels = list[Any]

@@ -7,9 +7,9 @@ dense back end is swept block by block. Otherwise, and whenever that falters, al
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import cached_property
 from typing import Any
 
+from fgdsl.caching import cached_property
 from fgdsl.regions.gaussian.belief import Improper
 from fgdsl.regions.gaussian.factors import Port
 from fgdsl.regions.gaussian.plan import Plan, Solution

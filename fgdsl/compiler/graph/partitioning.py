@@ -28,6 +28,11 @@ class Partitioning:
 
 def counting_rows(signature: Signature, model: TypedModel, rows: str) -> Signature:
     """With the rows' indices as columns, so that they count from a partition's first row."""
+    given = {model.indices[name].root for name, rank in model.ranges.items() if rank}
+    for relation in model.relations:
+        if relation.value.contains(lambda e: e.op == "origin" and e.value.root in given and e.value.root.name == rows):
+            message = f"the data cannot be partitioned along {rows}: this computes with an index that is a column too"
+            raise ModelError(message, relation.source.span, "Drop the column, or name the index otherwise.")
     counted = {name: Entry(name, 1, False) for name, dim in model.indices.items() if dim.root.name == rows}
     return tuple(({entry.name: entry for entry in signature} | counted).values())
 
@@ -51,7 +56,8 @@ def partitioning(
             problems.append((f"all rows share this, and {what} needs them independent", shared_spans[0], IN_MEMORY))
     if request.method != "messages":
         problems.append(("Gibbs sampling needs all rows at once", None, "Leave out method=."))
-    for reason, span, hint in problems:
+    if problems:
+        reason, span, hint = problems[0]
         raise ModelError(f"the data cannot be partitioned along {rows}: {reason}", span, hint)
     return Partitioning(rows, local, not shared_spans)
 
@@ -62,11 +68,12 @@ def _count(dims: Iterable[Dim], rows: str) -> int:
 
 def _is_shared(relation: Relation, unknowns: Unknowns, request: Request, local: frozenset[str], rows: str) -> bool:
     """Whether it weighs all partitions at once, or reads an input that they all learn."""
+    if inputs_in(relation.value).intersection(request.learn) - local:
+        return True
     if relation.target is not None and relation.name not in unknowns.fitted:
         return False
     shape = (relation.target or relation.value).shape
-    is_repeated = _count((*(index.dim for index in relation.plate), *shape), rows)
-    return not is_repeated or bool(inputs_in(relation.value).intersection(request.learn) - local)
+    return not _count((*(index.dim for index in relation.plate), *shape), rows)
 
 
 Problem = tuple[str, Span | None, str]
@@ -80,9 +87,9 @@ def _ties_between_rows(model: TypedModel, unknowns: Unknowns, rows: str) -> Iter
         is_shift = is_chain and part.op in ("shift", "range") and bool(part.indices)
         is_pointer = part.op in ("input", "ragged") and part.value in pointers
         is_pair = _count(part.shape, rows) > 1
-        return is_shift or is_pointer or is_pair or reaches_across(part, [rows])
+        return is_shift or is_pointer or is_pair or (part.op != "text" and reaches_across(part, [rows]))
 
-    for relation in sorted(unknowns.relations, key=lambda relation: not relation.plate):
+    for relation in sorted(unknowns.relations, key=lambda r: not _count((index.dim for index in r.plate), rows)):
         parts = [relation.value, *filter(None, [relation.target])]
         variable = model.variables.get(relation.name)
         own = (*(index.dim for index in relation.plate), *parts[-1].shape)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cached_property
 from math import prod
 
 import numpy as np
 from numpy.random import Generator
 
 from fgdsl.arrays import Floats, Integers
+from fgdsl.caching import cached_property
 from fgdsl.regions.discrete.form import (
     Block,
     Exact,

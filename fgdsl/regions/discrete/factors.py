@@ -7,13 +7,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from fgdsl.arrays import MEMORY_LIMIT, Array, Floats, Integers, Mask, Shape, largest
+from fgdsl.caching import cached_property
 from fgdsl.errors import InferenceError
 
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
 
 import numpy as np
 from numpy.random import Generator
 
 from fgdsl.arrays import Floats, Integers
+from fgdsl.caching import cached_property
 from fgdsl.regions.discrete import form as forms
 from fgdsl.regions.discrete.form import NEVER, Block, Exact, Form, Options, Scope, Solution
 

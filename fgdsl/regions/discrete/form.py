@@ -7,13 +7,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.random import Generator
 
 from fgdsl.arrays import Array, Floats, Integers
+from fgdsl.caching import cached_property
 from fgdsl.regions.discrete.memory import Memory
 
 Task = Literal["sum", "max", "filter"]

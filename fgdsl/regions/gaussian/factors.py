@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import accumulate
 
 import numpy as np
 
 from fgdsl.arrays import Array, Floats, Integers, Mask, broadcast
+from fgdsl.caching import cached_property
 from fgdsl.regions.gaussian.linear import Linear, Variable, as_linear
 from fgdsl.rules.normal import Noise
 

@@ -7,7 +7,7 @@ the marginals.
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import cached_property, partial
+from functools import partial
 from math import log
 from typing import Any, TypeVar
 
@@ -15,6 +15,7 @@ import numpy as np
 from numpy.random import Generator
 
 from fgdsl.arrays import Array, Floats, Integers, keep_freed_memory
+from fgdsl.caching import cached_property
 from fgdsl.kernels import both, split
 from fgdsl.regions.discrete.chain import kernels
 from fgdsl.regions.discrete.chain.kernels import Chain

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.random import Generator
 
 from fgdsl.arrays import MEMORY_LIMIT, Floats, Integers
+from fgdsl.caching import cached_property
 from fgdsl.kernels import CORES, split
 from fgdsl.regions.discrete.form import SHARED, Block, Exact, Form, Impossible, Options, Scope, Unsuitable
 from fgdsl.regions.discrete.junction import cliques, kernels

@@ -6,12 +6,12 @@ output do. So each row of a table, site or query is a *member* of a factor that 
 
 from __future__ import annotations
 
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from fgdsl.arrays import MEMORY_LIMIT, Integers, Mask
+from fgdsl.caching import cached_property
 from fgdsl.kernels import borrowing, short_loops
 from fgdsl.regions.discrete.form import Checks, Counts, Form, flattened, starts_of
 

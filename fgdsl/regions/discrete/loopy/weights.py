@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cached_property
 from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
 from fgdsl.arrays import Array, Floats, Integers
+from fgdsl.caching import cached_property
 from fgdsl.kernels import borrowing, nested, short_loops
 from fgdsl.regions.discrete.form import Block, Form
 from fgdsl.regions.discrete.loopy.graph import Graph, Members, Wiring

@@ -6,12 +6,12 @@ import copy
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from fgdsl.arrays import MEMORY_LIMIT, Floats
+from fgdsl.caching import cached_property
 from fgdsl.errors import InferenceError
 from fgdsl.regions.gaussian.belief import Improper, Sites
 from fgdsl.regions.gaussian.chain import (

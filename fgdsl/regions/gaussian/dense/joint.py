@@ -8,13 +8,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.linalg import blas, lapack
 
 from fgdsl.arrays import Floats
+from fgdsl.caching import cached_property
 from fgdsl.regions.gaussian.belief import Improper
 from fgdsl.regions.gaussian.dense.rows import Block, column_squares, gram
 from fgdsl.regions.gaussian.threads import in_pairs

@@ -6,12 +6,12 @@ import copy
 import math
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from fgdsl.arrays import MEMORY_LIMIT, Floats, Integers, smallest
+from fgdsl.caching import cached_property
 from fgdsl.errors import element
 from fgdsl.regions.gaussian.belief import Improper, Sites
 from fgdsl.regions.gaussian.dense import prior as dense_prior

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import copy
 import math
-from functools import cache, cached_property
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 from fgdsl.arrays import Floats
+from fgdsl.caching import cached_property
 from fgdsl.regions.gaussian.belief import Improper, Sites
 from fgdsl.regions.gaussian.factorised.means import Prior, System
 from fgdsl.regions.gaussian.factorised.variances import Messages, first_messages

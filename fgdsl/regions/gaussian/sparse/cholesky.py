@@ -5,13 +5,13 @@ An unknown whose pivot cancels, or is negative, is *held* at zero: the factor is
 
 from __future__ import annotations
 
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 from scipy.linalg import cho_solve, lapack
 
 from fgdsl.arrays import Array, Floats, Mask
+from fgdsl.caching import cached_property
 from fgdsl.kernels import kernel
 from fgdsl.regions.gaussian.sparse.equalities import Matrix
 from fgdsl.regions.gaussian.sparse.rows import unpacked

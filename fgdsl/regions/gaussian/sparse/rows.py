@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 from fgdsl.arrays import Array, Floats, Integers, Mask, origins
+from fgdsl.caching import cached_property
 from fgdsl.regions.gaussian.belief import Sites
 from fgdsl.regions.gaussian.factors import Definition, Form, Observation, Port
 from fgdsl.regions.gaussian.linear import Linear

@@ -5,12 +5,13 @@ from __future__ import annotations
 import copy
 import math
 from contextlib import suppress
-from functools import cache, cached_property
+from functools import cache
 
 import numpy as np
 from scipy import sparse
 
 from fgdsl.arrays import MEMORY_LIMIT, Floats, Integers
+from fgdsl.caching import cached_property
 from fgdsl.errors import InferenceError
 from fgdsl.regions.gaussian.belief import Improper, Sites
 from fgdsl.regions.gaussian.factors import Form, Port, Query
