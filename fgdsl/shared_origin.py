@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from fgdsl.arrays import Array
 from fgdsl.compiler.graph.partitioning import Partitioning
 from fgdsl.compiler.semantics.continuation import growth_of
-from fgdsl.errors import Error, ModelError
+from fgdsl.errors import DataError, Error, InferenceError, ModelError
 from fgdsl.online.state import Legacy
 from fgdsl.origins import Runnable, RunOrigin
 from fgdsl.partitions import pools
@@ -34,16 +34,21 @@ def partitioned(program: P, values: Mapping[str, Any], twin: Callable[..., P]) -
     return program
 
 
-def run_partitioned(program: Runnable, data: Data, options: dict[str, Any]) -> Any:
-    interface: Any = program.interface
-    result, none = interface.solve(data, options)
+def run_partitioned(program: Any, data: Data, options: dict[str, Any]) -> Any:
+    try:
+        result, few = program.interface.solve(data, options)
+    except (DataError, InferenceError):
+        if any(map(pools.is_dask, (values := pools.spread(data)).values())):
+            raise
+        # Nobody asked for partitions of a memory map, so their limits must not refuse it. A true fault recurs here.
+        return program.run(data.overlaid({name: data[name] for name in values}), **options)
     if isinstance(result, Posterior):
-        result.origin = SharedOrigin(program, none)
+        result.origin = SharedOrigin(program, few)
     return result
 
 
 class SharedOrigin(RunOrigin):
-    """That of a run on partitions. It has their shared unknowns, and none of their rows."""
+    """That of a run on partitions. It has their shared unknowns, and as its data a few of their rows."""
 
     def sample(self, posterior: Posterior, count: int, rng: Any, query: Any) -> dict[str, Array]:
         local = self._partitioning("sample").local

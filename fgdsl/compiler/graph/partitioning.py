@@ -87,7 +87,7 @@ def _ties_between_rows(model: TypedModel, unknowns: Unknowns, rows: str) -> Iter
         is_shift = is_chain and part.op in ("shift", "range") and bool(part.indices)
         is_pointer = part.op in ("input", "ragged") and part.value in pointers
         is_pair = _count(part.shape, rows) > 1
-        return is_shift or is_pointer or is_pair or (part.op != "text" and reaches_across(part, [rows]))
+        return is_shift or is_pointer or is_pair or reaches_across(part, [rows])
 
     for relation in sorted(unknowns.relations, key=lambda r: not _count((index.dim for index in r.plate), rows)):
         parts = [relation.value, *filter(None, [relation.target])]

@@ -121,6 +121,8 @@ def reaches_across(expr: Expr, axes: Collection[str]) -> bool:
             count([dim]) and (place.op == "position" or place.variables or not (place.indices or count(place.shape)))
             for place, dim in zip(expr.positions, expr.base.shape, strict=False)
         )
+    if expr.op == "text":  # it holds a column only to check its spelling
+        return False
     return any(count(arg.shape) > count(expr.shape) for arg in expr.args)
 
 
