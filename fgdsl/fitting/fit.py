@@ -16,13 +16,14 @@ from fgdsl.fitting.enumeration import Enumeration, States
 from fgdsl.fitting.grid import Integral, Scalar
 from fgdsl.fitting.optimiser import Trial
 from fgdsl.fitting.progress import Progress
-from fgdsl.fitting.starts import MARGIN, TRIAL_ITERATIONS, Start, best_of
+from fgdsl.fitting.starts import MARGIN, TRIAL_ITERATIONS, Start, best_of, mirrored
 from fgdsl.fitting.sweep import Prior, Problem, State, Sweep
 from fgdsl.runtime.options import Options
 from fgdsl.runtime.results import Discrete, Posterior
 
 STARTS, FEW_STARTS, MANY_ROWS = 8, 2, 10_000
 FAR, BEYOND, LEVEL = 1000, 10.0, 1e-3  # a scale's move, the step past it, and a loss of evidence that is none
+FEWEST_ITERATIONS, PATIENCE = 6, 100  # a rival is dropped once so many gains like its last would not make it win
 EM_STEPS = 10  # after which they must be shrinking quickly
 
 
@@ -97,6 +98,10 @@ class _Fit:
                 rival = self._from({**trial.state.values, **nudged})
                 if rival[2] and rival[0].objective > trial.objective + MARGIN:
                     trial, history, converged = rival
+        if self.options.tol and converged and (reflected := self._reflected(trial)):
+            with suppress(Error, np.linalg.LinAlgError):
+                if (rival := self._from(reflected))[0].objective > trial.objective:
+                    trial, history, converged = rival
         posterior = trial.posterior()
         posterior.history, posterior.converged = history, posterior.converged and converged
         posterior.iterations = len(history) - 1 or posterior.iterations
@@ -119,7 +124,7 @@ class _Fit:
                 is_far = np.asarray(now > 0)
             if is_far.any():
                 moved = value * np.where(is_far, factor, 1.0)[(..., *[None] * 2 * is_matrix)]
-                beyond = self._evaluate(trial.state._replace(values={**trial.state.values, point.name: moved}))
+                beyond = self._with(trial, point.name, moved)
                 if beyond and beyond.objective > least:
                     name = element(point.name, first(is_far))
                     return [
@@ -178,6 +183,8 @@ class _Fit:
         problem, rng = self.problem, np.random.default_rng(self.options.rng)
         own = Start(0, rng)
         best = _Climb(ascent.begin(problem, state, own), self.progress)
+        if own.factors and self.options.tol:
+            best = self._best_orientation(best, state, own)
         if not own.rows or not climb:
             return best
         if not self.options.tol:
@@ -188,6 +195,45 @@ class _Fit:
             return best
         best.advance(TRIAL_ITERATIONS * (3 if trusted else not own.is_symmetric))
         return best_of(best, lambda start: _Climb(ascent.begin(problem, state, start), self.progress), others, rng)
+
+    def _best_orientation(self, best: _Climb, state: State, own: Start) -> _Climb:
+        """A product is the same with both factors negated, so each mode has mirror images that no climb crosses to.
+
+        One rival starts opposite. Another starts at zero, so that the rest of the model gives each factor its sign.
+        """
+
+        def is_hopeless(history: list[float]) -> bool:
+            reach = history[-1] + PATIENCE * abs(history[-1] - history[-2])
+            return len(history) > FEWEST_ITERATIONS and reach < best.sweep.objective + MARGIN
+
+        first = best.sweep.objective
+        for scale in (-1.0, 0.0):
+            with suppress(Error, np.linalg.LinAlgError):
+                rival = _Climb(ascent.begin(self.problem, state, own.scaled(scale)), self.progress)
+                if scale and abs(rival.sweep.objective - first) <= ascent.negligible(self.problem, first):
+                    break  # nothing tells the images apart
+                best.advance(3 * TRIAL_ITERATIONS)
+                sound, objective = rival.advance(3 * TRIAL_ITERATIONS, is_hopeless).merit()
+                best = rival if (sound, objective - MARGIN) > best.merit() else best
+        return best
+
+    def _reflected(self, trial: Trial) -> dict[str, Any] | None:
+        """The learned values with some signs changed, if that gains.
+
+        An input may multiply an unknown. A step from zero then has the signs that the rest of the model implies.
+        """
+        best = trial
+        for name in (point.name for point in self.problem.learned if type(point) is points.Real):
+            value = np.asarray(trial.state.values[name])
+            at_zero = self._with(best, name, 0 * value) if value.size > 1 and isinstance(best, Sweep) else None
+            step = at_zero.em_values().get(name, value) if isinstance(at_zero, Sweep) else value
+            for signs in (np.where(step * value < 0, -1.0, 1.0), *mirrored(value)):
+                rival = self._with(best, name, signs * best.state.values[name]) if signs.min(initial=0) < 0 else None
+                best = rival if rival and rival.objective > best.objective + MARGIN else best
+        return None if best is trial else {point.name: best.state.values[point.name] for point in self.problem.learned}
+
+    def _with(self, trial: Trial, name: str, value: Any) -> Trial | None:
+        return self._evaluate(trial.state._replace(values={**trial.state.values, name: value}))
 
     def _em_is_slow(self, history: list[float]) -> bool:
         """Whether quasi-Newton steps should take over."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, Protocol, TypeVar
 
@@ -19,6 +19,7 @@ SAMPLE = 2000  # rows that are clustered
 CLUSTERINGS = 3
 CERTAINTY = 4.0  # the log odds that a guess gives its state
 TRIAL_ITERATIONS = 20  # after which starts are compared
+MOST_MIRRORS = 6
 MARGIN = 0.01  # by which a later start must win
 
 
@@ -43,6 +44,13 @@ def best_of(first: R, begin: Callable[[Start], R], others: int, rng: np.random.G
     return best
 
 
+def mirrored(value: Floats) -> Iterator[Floats]:
+    """The signs that reflect all of an array, and each of a few rows or columns."""
+    yield np.array(-1.0)
+    for axis in (axis for axis in (-1, -2) if value.ndim > 1 and 1 < value.shape[axis] <= MOST_MIRRORS):
+        yield from (signs[(..., *[None] * (-1 - axis))] for signs in 1 - 2 * np.eye(value.shape[axis]))
+
+
 class Starting:
     """What a program's `given` asks of its sweep about the start, if one is under way."""
 
@@ -65,15 +73,22 @@ class Start:
 
     def __init__(self, number: int, rng: np.random.Generator) -> None:
         self.number, self.rng = number, rng
+        self.factors: dict[Variable, Floats] = {}  # the values guessed for products
         self.rows = 0  # of the tables whose states choose among parameters
         self.is_symmetric = False  # two states of one of them are alike, and would stay so
-        self._guesses: dict[Hashable, Floats] = {}
+        self._guesses: dict[str, Floats] = {}
 
     def values(self, variable: Variable) -> Floats:
         """For a factor of a product: away from zero, where both factors would stay."""
-        if variable not in self._guesses:
-            self._guesses[variable] = 1 + 0.3 * self.rng.standard_normal(variable.shape)
-        return self._guesses[variable]
+        if variable not in self.factors:
+            self.factors[variable] = 1 + 0.3 * self.rng.standard_normal(variable.shape)
+        return self.factors[variable]
+
+    def scaled(self, scale: float) -> Start:
+        """The same start, with its factors of products so many times as large."""
+        other = Start(self.number, self.rng)
+        other.factors = {variable: scale * values for variable, values in self.factors.items()}
+        return other
 
     def table(self, key: str, log_weights: Floats, ports: int, rows: int, data: Any, shared: Sequence[int]) -> Floats:
         """What stands in for a table during the first sweeps. The states do not vary along the `shared` axes."""
