@@ -54,7 +54,12 @@ def sample(
     data = data.including(posterior.params) if posterior.params else data
     model = type_model(names, signature_of(names, data), ())
     needed = find_unknowns(model, wanted, False)
-    given, lengths = sampling.joint(posterior, count, rng), posterior.lengths if request.sequel else None
+    reached = set(wanted).union(
+        *(r.reads for r in needed.relations if r.name in needed.predicted or r.name not in needed.fitted)
+    )
+    lengths = posterior.lengths if request.sequel else None
+    given = sampling.between_nodes(posterior, reached & needed.fitted, count, rng)
+    given = given or sampling.joint(posterior, count, rng)
     given |= {
         name: belief.at(rng.random((count, *belief.shape)))
         for name, belief in posterior.beliefs.items()
@@ -65,9 +70,6 @@ def sample(
     lone = [name for name in fitted if name in posterior and (is_alone or model.variables[name].values in FAMILIES)]
     for name in [name for name in lone if model.variables[name].values != "real"] or lone:
         given[name] = sampling.alone(posterior[name], count, rng)
-    reached = set(wanted).union(
-        *(r.reads for r in needed.relations if r.name in needed.predicted or r.name not in needed.fitted)
-    )
     while rest := [name for name in fitted if name not in given and name in reached]:
         apart = [
             n for k, n in enumerate(rest) if not any(n in r.reads and r.reads & {*rest[:k]} for r in needed.relations)

@@ -118,3 +118,43 @@ def test_a_constrained_variable_keeps_to_its_side():
         np.ravel(model.infer({"i": 1})["d"].interval(0.9)), stats.halfnorm.ppf([0.05, 0.95], 0, 2**0.5)
     )
     assert model.infer({"i": 2}, method="gibbs", draws=200).draws["d"].min() > 0
+
+
+CLOSE = np.array([[1, 0.95], [0.95, 1]])
+
+
+@pytest.mark.parametrize(
+    "text, data",
+    [
+        ("y[i] ~ Normal([0, 0], V)", {"V": CLOSE}),
+        (
+            "c[i] ~ Categorical([0.5, 0.5]); y[i] ~ Normal(mu[c[i]], V[c[i]])",
+            {"mu": [[0, 0], [20, 20]], "V": [CLOSE] * 2},
+        ),
+    ],
+)
+def test_draws_of_missing_entries_follow_the_seen_ones(text, data):
+    post = fgdsl.parse(text).infer(data | {"y": [[2, np.nan], [1, 1], [np.nan, -1]]})
+    y = post.sample(4000, rng=0)["y"]
+    np.testing.assert_allclose(y.mean(axis=0), [[2, 1.9], [1, 1], [-0.95, -1]], atol=0.02)
+    np.testing.assert_allclose(y.std(axis=0), np.sqrt(1 - 0.95**2) * np.array([[0, 1], [0, 0], [1, 0]]), atol=0.02)
+
+
+def test_simulation_given_part_of_a_singular_vector_in_mixed_units():
+    root = np.array([[1e6, 0, 0], [2e6, 0, 0], [0, 1e-6, 0], [0, 0, 0], [1, 1, 1]])
+    data = {"y": np.tile([1e6, 2e6, 2e-6, 0, np.nan], (4000, 1)), "V": root @ root.T}
+    y = fgdsl.parse("y[i] ~ Normal(zeros(5), V)").simulate(data, rng=0)["y"][:, 4]
+    assert y.mean() == pytest.approx(3, abs=0.07) and y.std() == pytest.approx(1, abs=0.05)
+
+
+def test_draws_from_a_grid_stay_on_a_ridge():
+    model = fgdsl.parse(
+        "b ~ Gamma(shape=9, rate=3); a ~ Normal(0, sd=1e5); y ~ Normal(a + 100 * b^2, sd=0.1); w ~ Normal(a, sd=1e4)"
+    )
+    post = model.infer({"y": 0.0, "w": 0.0})
+    draws = post.sample(4000, rng=0)
+    assert np.std(draws["a"] + 100 * draws["b"] ** 2) == pytest.approx(0.1, rel=0.05)
+    alone = post.sample(4000, query=["b"], rng=0)["b"]
+    assert_like(draws["b"], post["b"])
+    assert_like(alone, post["b"])
+    assert len(np.unique(alone)) == 4000

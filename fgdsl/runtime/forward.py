@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fgdsl.arrays import Array, Integers, Mask, Shape
+from fgdsl.arrays import Array, Floats, Integers, Mask, Shape
 from fgdsl.errors import InferenceError
-from fgdsl.rules.distributions import Law
+from fgdsl.rules.distributions import Law, Normal
 from fgdsl.runtime.axes import Along
 from fgdsl.runtime.definitions import Definition, Use
+
+SINGULAR = 1e-13  # a share of the largest eigenvalue of a correlation matrix
 
 
 class Drawn(NamedTuple):
@@ -79,6 +81,17 @@ class Draws:
     def _numbered(self, name: str) -> Integers:
         return np.arange(self._open[name].size).reshape(self._open[name].shape)
 
+    def given_seen(self, name: str, elements: Integers, values: Floats, covariance: Floats) -> Floats:
+        """Normal vectors, moved by their regression on the entries that were seen."""
+        is_seen = ~self._open[name].ravel()[elements]
+        if not is_seen.any():
+            return values
+        errors = np.where(is_seen, self.arrays[name].reshape(self.count, -1)[:, elements] - values, 0.0)
+        scales = np.sqrt(covariance.diagonal(0, -2, -1))
+        units = np.divide(is_seen, np.where(scales > 0, scales, np.inf))  # so that no entry's units decide the rank
+        inverse = np.linalg.pinv(covariance * units[..., None] * units[..., None, :], SINGULAR, hermitian=True)
+        return values + np.matvec(covariance, units * np.matvec(inverse, units * errors))
+
     def write(self, name: str, elements: Integers, values: Array) -> None:
         flat, is_open = self.arrays[name].reshape(self.count, -1), self._open[name].ravel()[elements]
         if not np.isfinite(values).all():
@@ -112,6 +125,8 @@ class Turn(NamedTuple):
         name, elements = self.statements[number][0].target.name, self.targets[number][self.ready[number]]
         made: Law = law()
         values = made.draw(self.draws.rng, (self.draws.count, *elements.shape))
+        if isinstance(made, Normal) and made.noise.full:
+            values = self.draws.given_seen(name, elements, values, made.noise.spread)
         if states is not None:
             matches = values[..., None] == states
             if not matches.any(axis=-1).all():

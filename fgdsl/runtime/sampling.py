@@ -36,11 +36,17 @@ def joint(posterior: Posterior, count: int, rng: np.random.Generator) -> dict[st
         codes = {name: own[None] for name, own in part.codes.items()}
         for name, values in (joint(part, size, rng) | codes).items():
             found.setdefault(name, np.empty((count, *values.shape[1:]), values.dtype))[chosen == number] = values
-    for name in posterior.gridded:  # spread over the cell of the chosen node
-        order = np.argsort([part[name].mean for part in parts])
-        below = (np.cumsum(weights[order]) - weights[order])[np.argsort(order)]
-        found[name] = posterior[name].estimate.quantile(below[chosen] + weights[chosen] * rng.random(count))
+    for name in posterior.gridded:  # the rest was drawn at the node, and may be far too narrow to fit any other value
+        found[name] = np.array([part[name].mean for part in parts])[chosen]
     return found
+
+
+def between_nodes(
+    posterior: Posterior, needed: Collection[str], count: int, rng: np.random.Generator
+) -> dict[str, Array]:
+    """Continuous draws of a scalar on a grid, if no other fitted variable is needed."""
+    lone = [name for name in posterior.gridded if {name} == set(needed)]
+    return {name: posterior[name].estimate.quantile(rng.random(count)) for name in lone}
 
 
 def _of_region(plan: Any, run: Any, count: int, rng: np.random.Generator) -> dict[str, Array]:
@@ -69,7 +75,7 @@ def following(
     if posterior.draws:
         given = {name: posterior.coded_draws(name) for name in parents}
         return Draws(min(map(len, given.values()), default=count), rng, given, posterior.params)
-    given = joint(posterior, count, rng) if parents else {}
+    given = between_nodes(posterior, parents, count, rng) or (joint(posterior, count, rng) if parents else {})
     given |= {name: alone(posterior[name], count, rng) for name in parents if name not in given}
     return Draws(count, rng, given, posterior.params)
 
