@@ -22,6 +22,7 @@ FAINT = 0.1  # a message to a scale's log that is smaller comes from no whole ob
 FAR = 1e6  # a collapsing scale has moved further than this from its start
 COLLAPSE = "is collapsing onto a few observations, where the evidence has no maximum; give it a prior."
 VANISHED = 1e-28  # a share of its start
+OFF_ZERO = 1e-8  # where a summand that was given as zero starts
 LONGEST_LEAP = 5.0  # the factor by which extrapolation may change a scale
 
 
@@ -230,6 +231,16 @@ class Definite(Real):
     def remarks(self, value: Floats, messages: Messages) -> Iterator[str]:
         if self.has_collapsed(value, messages):
             yield _collapse(element(self.name, first(self._unbounded(value, messages))))
+
+
+def factor(name: str, start: Any, differenced: bool = False) -> Real:
+    """A factor or divisor in a spread. It is kept positive if it starts so."""
+    return (Positive if np.any(start) and np.all(np.greater_equal(start, 0)) else Real)(name, start, differenced)
+
+
+def summand(name: str, start: Any, differenced: bool = False) -> Real:
+    """A summand of a variance. Below zero, it could cancel the rest and make one observation certain."""
+    return factor(name, start if np.any(start) else np.full(np.shape(start), OFF_ZERO), differenced)
 
 
 def _is_deficient(matrix: Floats) -> bool:

@@ -168,3 +168,49 @@ def test_separated_labels_have_no_best_prior(spread, start, limit):
         model.infer({"x": x, "z": x @ [1, -1] > noise * rng.normal(size=40), "S": start}, learn="S") for noise in (0, 1)
     )
     assert f"best value is {limit}" in separated.remarks[0] and not mixed.remarks
+
+
+@pytest.mark.parametrize("start", [0.1, 0.0, -0.1])
+@pytest.mark.parametrize(
+    "covariance",
+    [
+        "K = s * eye(2) + c * [[0, 1], [1, 0]]",
+        "K = s * ((1 - c) * eye(2) + c)",
+        "K[j, k] = s * ifelse(t[j] == t[k], 1, c)",
+        "K[j, k] = s * (t[j] == t[k]) + c * (t[j] != t[k])",
+        "K[j, k] = s * c^abs(t[j] - t[k])",
+    ],
+)
+def test_a_correlation_may_turn_negative(covariance, start):
+    y = np.random.default_rng(0).multivariate_normal([0, 0], [[1, -0.8], [-0.8, 1]], 100)
+    data = {"y": y, "s": 1, "c": start} | ({"t": [0, 1]} if "t[" in covariance else {})
+    post = fgdsl.parse(f"{covariance}; y[i] ~ Normal([0, 0], K)").infer(data, learn=["s", "c"])
+    s, c = np.mean(y**2), np.mean(y[:, 0] * y[:, 1])
+    assert post.log_evidence == pytest.approx(stats.multivariate_normal(cov=[[s, c], [c, s]]).logpdf(y).sum(), abs=1e-4)
+
+
+def test_loadings_in_a_covariance_take_either_sign():
+    y = np.random.default_rng(0).multivariate_normal([0, 0], [[1, -0.8], [-0.8, 1]], 100)
+    model = fgdsl.parse("K[j, k] = w[j] * w[k]; y[i] ~ Normal([0, 0], K + s * eye(2))")
+    post = model.infer({"y": y, "s": 1, "w": [1, 0.1]}, learn=["s", "w"])
+    assert post.log_evidence == pytest.approx(stats.multivariate_normal(cov=y.T @ y / 100).logpdf(y).sum(), abs=1e-4)
+
+
+@pytest.mark.parametrize("start", [1, 0])
+@pytest.mark.parametrize("spread", [1, 10])
+def test_a_summand_of_a_variance_stays_non_negative(start, spread):
+    y, v = spread * np.array([0.1, -0.2, 0.3, 0, 0.2]), np.arange(1, 6) / 10
+    post = fgdsl.parse("y[i] ~ Normal(m, var=v[i] + t2)").infer(
+        {"y": y, "v": v, "m": 0, "t2": start}, learn=["m", "t2"]
+    )
+    found = optimize.minimize(
+        lambda z: -stats.norm.logpdf(y, z[0], np.sqrt(v + z[1])).sum(), [0, 1], bounds=[(None, None), (0, None)]
+    )
+    assert post.converged and post.log_evidence == pytest.approx(-found.fun, abs=1e-4)
+
+
+def test_the_slope_of_a_variance_may_turn_negative():
+    x = np.repeat([0.0, 1.0], 2)
+    model = fgdsl.parse("y[i] ~ Normal(0, var=a + b * x[i])")
+    post = model.infer({"y": [2, -2, 1, -1], "x": x, "a": 1, "b": 1}, learn=["a", "b"])
+    assert post.params == pytest.approx({"a": 4, "b": -3}, abs=0.01)
