@@ -112,10 +112,12 @@ class _Space:
 
 
 def settled(sweep: Sweep) -> Sweep:
-    """The sweep once its beliefs have stopped changing."""
-    steps = sweep.problem.options.max_fit_iterations * sweep.problem.is_variational
-    for new, converged in islice(climb(sweep, learn=False), steps):
+    """The sweep once its beliefs have stopped changing. If the iterations run out first, its posterior says so."""
+    if not sweep.problem.is_variational:
+        return sweep
+    for new, converged in islice(climb(sweep, learn=False), sweep.problem.options.max_fit_iterations):
         sweep = new
         if converged:
-            break
+            return sweep
+    sweep.is_cut_short = True
     return sweep

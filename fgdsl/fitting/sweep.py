@@ -75,6 +75,8 @@ class Problem:
 class Sweep(Starting):
     """A learned input's value may be traced, to the numbers that an optimiser varies."""
 
+    is_cut_short = False  # its beliefs were still changing
+
     def __init__(self, problem: Problem, state: State, start: Start | None = None) -> None:
         self.problem, self.start, self.memory = problem, start, problem.memory
         self.state = State({name: np.asarray(plain(value))[()] for name, value in state.values.items()}, state.messages)
@@ -168,6 +170,7 @@ class Sweep(Starting):
         assert self._seeds is not None
         posterior: Posterior = next(self._stages)
         posterior.log_evidence, posterior.beliefs = self.objective, self.beliefs
+        posterior.converged &= not self.is_cut_short
         return posterior
 
 

@@ -190,3 +190,15 @@ def test_large_nodes_are_solved_again_when_needed(monkeypatch):
     assert not any(isinstance(part.regions, list) for part in slim.parts[1])
     for read in (lambda p: p["x"].cov, lambda p: p.sample(5)["x"], lambda p: p.predict({"t": 2})["y"].var):
         np.testing.assert_allclose(read(slim), read(whole))
+
+
+def test_nodes_that_run_out_of_iterations_have_not_converged():
+    model = fgdsl.parse(
+        "b ~ Normal(0, sd=0.2); m[j] ~ Normal(0, var=9); tau[j] ~ Gamma(shape=2, rate=1)\n"
+        "y[i, j] ~ Normal(m[j] + sin(b), precision=tau[j])"
+    )
+    data = {"y": np.random.default_rng(0).normal(size=(4, 3))}
+    post = model.infer(data)
+    assert post.converged and "grid" in str(post)
+    with pytest.warns(fgdsl.ConvergenceWarning):
+        assert not model.infer(data, max_iterations=1).converged
