@@ -5,7 +5,7 @@ from importlib import import_module
 
 from timing import HEADER
 
-AREAS = ("probit", "discrete", "gaussian", "learning", "sequential", "gibbs", "online", "respellings")
+AREAS = ("probit", "discrete", "gaussian", "learning", "sequential", "gibbs", "online", "respellings", "partitions")
 
 if __name__ == "__main__":
     print(HEADER)

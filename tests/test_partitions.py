@@ -15,7 +15,7 @@ import pytest
 from distributed import Client, LocalCluster
 
 import fgdsl
-from fgdsl.partitions import pools, rows
+from fgdsl.partitions import cluster, pools, rows
 from fgdsl.partitions.cluster import DaskPool
 
 MODELS = Path(__file__).parents[1] / "models"
@@ -316,7 +316,7 @@ def test_a_map_needs_the_memory_of_one_partition(tmp_path, monkeypatch, small_pa
 @pytest.fixture
 def client():
     settings = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
-    with LocalCluster(**settings, silence_logs=50) as cluster, Client(cluster) as own, dask.config.set(scheduler=own):
+    with LocalCluster(**settings, silence_logs=50) as local, Client(local) as own, dask.config.set(scheduler=own):
         yield own
 
 
@@ -326,6 +326,11 @@ def test_on_a_cluster_that_loses_a_worker(client, monkeypatch):
         options |= {"tol": 0, "max_iterations": 3}
         with warnings.catch_warnings(action="ignore", category=fgdsl.ConvergenceWarning):
             assert_same(*(model.infer(each | constants, **options) for each in (cut(arrays), arrays)))
+
+    with monkeypatch.context() as patch:  # data that does not fit is read by each task
+        patch.setattr(cluster, "ROOM", 0)
+        model, arrays, constants, _ = case("probit")
+        assert_same(model.infer(cut(arrays) | constants), model.infer(arrays | constants))
 
     plain, passes, lost = DaskPool.map, [], []
 
