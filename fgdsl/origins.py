@@ -48,6 +48,7 @@ class RunOrigin:
 
     def sample(self, posterior: Posterior, count: int, rng: Any, query: Any) -> dict[str, Array]:
         wanted = list(posterior) if query is None else [query] if isinstance(query, str) else list(query)
+        self.data.require_unchanged(self.data.names)
         found = draws.sample(self.program.names, self.program.request, self.data, posterior, wanted, count, rng)
         return {name: draws.without_window(values, posterior[name].shape) for name, values in found.items()}
 
@@ -63,6 +64,7 @@ class RunOrigin:
                 known = posterior.params | part.node
                 state = state_after(part, self.program.names, model, interface, self.data, growth, self.before, known)
                 states.append(replace(state, curved=self.program.compiled.curved))
+            self.data.require_unchanged(name for name, kept in states[0].columns.items() if kept.values.size)
             self._states = states
         return self._states
 
@@ -75,12 +77,17 @@ class RunOrigin:
         return prediction(self.program.compiler, self.program.names, self.legacy(posterior), posterior, data, options)
 
 
+def query_of(query: Any) -> tuple[str, ...] | None:
+    return query if query is None else (query,) if isinstance(query, str) else tuple(query)
+
+
 def prediction(
     compiler: Compile, names: Names, legacy: Legacy, posterior: Posterior, data: Any, options: dict[str, Any]
 ) -> Posterior:
-    query = options.pop("query", None)
-    query = query if query is None else (query,) if isinstance(query, str) else tuple(query)
-    request, data = Request(query=query, factorize=legacy.factorize, online=True), Data.of(data)
+    request, data = (
+        Request(query=query_of(options.pop("query", None)), factorize=legacy.factorize, online=True),
+        Data.of(data),
+    )
     if is_mixed := len(legacy.states) > 1:  # each part draws numbers of its own
         options["rng"] = np.random.default_rng(Options().but(options).rng)
     pairs = zip(legacy.states, legacy.weights, strict=True)
@@ -131,8 +138,9 @@ def following(
     share: float = 1.0,
 ) -> Posterior:
     """The posterior of new data, given a state, which may be a `share` of a mixture."""
-    if not constrains and (drawn := forecast(names, state, new, request.query, options, share)) is not None:
-        return drawn
-    posterior, program, data, state = sequel.go_on(names, state, new, request, constrains, options, compiler)
-    posterior.origin = RunOrigin(program, data, state)
+    posterior = None if constrains else forecast(names, state, new, request.query, options, share)
+    if posterior is None:
+        posterior, program, data, after = sequel.go_on(names, state, new, request, constrains, options, compiler)
+        posterior.origin = RunOrigin(program, data, after)
+    posterior.ignored = sequel.unused(names, state, new)
     return posterior

@@ -46,6 +46,7 @@ class Program:
         self.schedule: Schedule = self.compiled.schedule
         self.graph: nx.MultiGraph = self.compiled.graph
         self.interface = load(self.source)
+        self._taken = [field.name for field in self.interface.fields]
         self.compiler: Compile = program_for
 
     def run(self, data: Any = None, /, **options: Any) -> Any:
@@ -54,6 +55,7 @@ class Program:
         program = self.suited_to(data)
         if program.request.rows:
             return run_partitioned(program, data, options)
+        data.detach(program._taken)
         result = program.interface(data, **options)
         if isinstance(result, Posterior):
             result.origin = RunOrigin(program, data)

@@ -73,6 +73,7 @@ def test_states_that_are_partly_seen(tmp_path):
     assert_follows_the_filter(model, {}, rows, (0, 3, 4, 6, 7, 8), tmp_path, messages={"x": Mixture(64)})
 
 
+@pytest.mark.filterwarnings("ignore:.*distinct particles")
 def test_refreshed_particles_give_the_filter(tmp_path):
     model, y = fgdsl.parse(LEVEL + "v ~ Gamma(shape=1, rate=1); y[t] ~ Normal(x[t], v)"), np.tile(Y, 10)
     assert "moved" in model.filter({"y": y}, messages={"x": Particles(300)}).approximations[1]

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from scipy.special import log_softmax
 
 from fgdsl.arrays import Floats, Integers, Shape
 from fgdsl.message_types import MessageType, Mixture, Particles
@@ -27,6 +28,7 @@ from fgdsl.tracing import LOG, LOG_COMPLEMENT, LOG_DET, MEAN, Statistic, statist
 
 INFER_AGAIN = "Keep the data, append the new rows to it (None where unobserved), and call infer again."
 MOST_JOINT = 1000  # real unknowns that are carried with their covariance
+FAINTEST = -600.0  # the log of a probability, below which it may have lost digits or become 0
 
 
 @dataclass(frozen=True)
@@ -91,10 +93,16 @@ class DiscreteBlock(Block):
         cls, plan: discrete.Plan, old: Mapping[str, Integers], new: Mapping[str, Integers], sites: Any
     ) -> DiscreteBlock:
         variables = {variable.name: Elements(variable) for variable in plan.lowered.place if variable.name in old}
-        query = discrete.query(*_ports([variables[name] for name in old], old.values()))
-        belief = discrete.plan(*variables.values(), *plan.lowered.declared, query).solve(Options(), sites)
+        ports = list(_ports([variables[name] for name in old], old.values()))
+
+        def solved(question: Any) -> Any:
+            return discrete.plan(*variables.values(), *plan.lowered.declared, question).solve(Options(), sites)
+
         with np.errstate(divide="ignore"):
-            log_weights = np.log(belief.joint(query))
+            log_weights = np.log(solved(query := discrete.query(*ports)).joint(query))
+            if log_weights.min(initial=0) < FAINTEST:  # the cavity of a flat site is the same belief, in logs
+                log_weights = solved(site := discrete.site(*ports)).cavity(site)
+                log_weights = log_softmax(log_weights, axis=tuple(range(len(ports))))
         return cls(tuple(old), tuple(new[name] for name in old), log_weights.shape[-1] == 1, log_weights)
 
     def factors(self, *variables: Elements) -> list[Any]:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import networkx as nx
@@ -13,7 +14,7 @@ from fgdsl.compiler.semantics.continuation import Growth, lags_of
 from fgdsl.compiler.semantics.model import TypedModel
 from fgdsl.compiler.semantics.names import Names
 from fgdsl.errors import ModelError
-from fgdsl.online.blocks import INFER_AGAIN, ChainBlock
+from fgdsl.online.blocks import INFER_AGAIN, Block, ChainBlock, DiscreteBlock, GaussianBlock
 from fgdsl.regions.ending import Ending, Part
 from fgdsl.runtime import sampling
 from fgdsl.runtime.columns import Data
@@ -51,6 +52,25 @@ def chain_block(
         places, np.full(count, -np.log(count)), points, np.zeros(points.shape[1], bool), np.empty((count, 0, 0))
     )
     return ChainBlock.of(Ending((part,), growth.window), False)
+
+
+def as_chain(blocks: Sequence[Block], window: int) -> ChainBlock:
+    """The beliefs of exact regions, for a chain that must run step by step from here on."""
+    chain = ChainBlock.of(Ending(tuple(part for block in blocks for part in _parts(block)), window), True)
+    return replace(chain, is_exact=all(block.is_exact for block in blocks))
+
+
+def _parts(block: Block) -> Iterator[Part]:
+    places = dict(zip(block.names, block.places, strict=True))
+    if isinstance(block, GaussianBlock):
+        cov = block.spread if block.spread.ndim == 2 else np.diag(block.spread)
+        yield Part(places, np.zeros(1), block.mean[None], np.ones(len(cov), bool), cov[None])
+        return
+    assert isinstance(block, DiscreteBlock)
+    for row, table in enumerate(np.moveaxis(block.log_weights, -1, 0)):
+        states, own = np.argwhere(table > -np.inf), {name: each[..., row] for name, each in places.items()}
+        no_cov = np.empty((len(states), 0, 0))
+        yield Part(own, table[table > -np.inf], states.astype(float), np.zeros(table.ndim, bool), no_cov)
 
 
 def affordable(size: int) -> int:

@@ -43,11 +43,17 @@ class Clock:
             labels = expected
         elif self.recent and steps:
             both = [*self.recent, *labels]
-            if not _rise(both) or (expected and not _spacing(both)):
+            if not _rise(both) or (expected and not _spacing(both) and self._is_sure_against(labels)):
                 self._refuse(labels, expected)
         if labels is None:
             return Clock(self.axis, self.elapsed + steps), Along(self.axis, None, self.elapsed)
         return self._with([*self.recent, *labels[-EXAMINED:]][-EXAMINED:], steps), Along(self.axis, labels, 0)
+
+    def _is_sure_against(self, labels: Sequence[Any]) -> bool:
+        """A few labels may be even by chance, so they refuse only those that skip whole steps."""
+        if len(self.recent) >= KEPT:
+            return True
+        return {*map(_moment, labels)} <= {*map(_moment, self._next(len(labels) + EXAMINED) or ())}
 
     def _with(self, labels: list[Any], steps: int) -> Clock:
         if not _rise(labels):

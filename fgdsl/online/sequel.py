@@ -16,9 +16,11 @@ from fgdsl.compiler.graph.nodes import Table, Tie
 from fgdsl.compiler.semantics.names import Names
 from fgdsl.compiler.semantics.request import Request, Sequel
 from fgdsl.compiler.semantics.signature import Signature, signature_of
+from fgdsl.compiler.sequential.roles import is_switching
 from fgdsl.compiler.syntax.tree import Subscript, split
 from fgdsl.errors import DataError, ModelError, Place
 from fgdsl.online.blocks import INFER_AGAIN, ParameterBlock, Past
+from fgdsl.online.chains import as_chain
 from fgdsl.online.clock import Clock
 from fgdsl.online.state import State
 from fgdsl.rules.predict import Estimate
@@ -56,6 +58,9 @@ def go_on(
         task = "filter" if constrains else "infer"
         request = replace(request, task=task, messages=state.chain.messages(), stepwise=True)
     program = compiled(names, signature, replace(request, sequel=sequel))
+    if growth.time and not (state.chain or request.factorize) and _is_switching(program.compiled):
+        stepwise = replace(state, blocks=(as_chain(state.blocks, growth.window),))
+        return go_on(names, stepwise, new, request, constrains, options, compiled)
     variables = program.compiled.model.variables
     carried = {name: {dim.root.name for dim in variables[name].dims} for block in blocks for name in block}
     axes = axes_after(program.interface, state, data, new, set().union(*carried.values()))
@@ -84,6 +89,11 @@ def go_on(
     for axis, (_, along) in moved.items():
         posterior.answers = {name: cut(each, growth.window_of(axis), along) for name, each in posterior.items()}
     return posterior, program, data, replace(state, clocks={axis: clock for axis, (clock, _) in moved.items()})
+
+
+def _is_switching(compiled: Compiled) -> bool:
+    """As when a gap turns an observation that states choose among into an unknown."""
+    return is_switching(compiled.unknowns, [node for _, node in compiled.graph.nodes(data="factor")])
 
 
 def _few_states(compiled: Compiled, posterior: Posterior, rows: tuple[str, ...]) -> tuple[str, ...]:
@@ -127,7 +137,7 @@ def _in_order(names: Names, state: State, new: Data) -> Data:
     if not columns and not any(name in names.indices or name in names.definitions for name in new.names):
         raise DataError(f"the new data gives none of {', '.join([*state.along, *sorted(state.growth.axes)])}")
     for name in state.along.keys() & names.definitions.keys() - columns.keys() if not state.growth.axes else ():
-        if any(_along(state, new, axis) for axis in state.along[name][:1]):
+        if any(axis in new or _along(state, new, axis) for axis in state.along[name][:1]):
             raise DataError(
                 f"the model has {name} as one vector; to predict new rows, write it with an index, {name}[i]"
             )
@@ -182,9 +192,17 @@ def _assembled(names: Names, state: State, new: Data, steps: Mapping[str, int]) 
         columns[axis] = Column(np.array(state.kept[axis].length))
     for name, axis in growth.indices.items():  # given a column, an index counts from its axis's origin
         columns[name] = Column(np.arange(growth.window_of(axis) + steps[axis]))
-    unused = [name for name in new.names if name not in columns and name not in names.indices]
-    refuse_slips(unused, [name for name in names.definitions if name not in columns], conditioned=True)
-    return Data({}).overlaid(columns)
+    refuse_slips(
+        unused(names, state, new), [name for name in names.definitions if name not in columns], conditioned=True
+    )
+    data = Data({}).overlaid(columns)
+    data.detach(columns)
+    return data
+
+
+def unused(names: Names, state: State, new: Data) -> list[str]:
+    known = (names.inputs, names.defaults, names.definitions, names.indices, state.growth.rows)
+    return [name for name in new.names if not any(name in each for each in known)]
 
 
 def _along(state: State, new: Data, axis: str) -> list[tuple[Column, int]]:

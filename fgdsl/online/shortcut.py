@@ -145,11 +145,15 @@ def _moved(model: TypedModel, setting: Setting, steps: int) -> list[Integers]:
 class Deferred(Posterior):
     """It has the evidence and the plan's answers. Anything else turns it into the posterior of a whole run."""
 
-    converged, iterations, exact = True, 0, True
+    converged, iterations = True, 0
 
     def __init__(self, log_evidence: float, source: tuple[Plan, Array, Batch, Run]) -> None:
         self.log_evidence, self._source = log_evidence, source
         self._made: dict[str, Any] = {}
+
+    @property
+    def exact(self) -> bool:
+        return not vars(self).get("approximations")
 
     def __getitem__(self, name: str) -> Any:
         plan, found, batch, _ = self._source

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fgdsl.arrays import Floats, Integers
-from fgdsl.online.blocks import DiscreteBlock
+from fgdsl.online.blocks import FAINTEST, DiscreteBlock
 from fgdsl.online.residual import Fill, Unfit
 from fgdsl.regions import discrete
 from fgdsl.regions.discrete.factors import Clamp, Elements, Factor, Query, Table, Variable
@@ -54,8 +54,11 @@ class Region:
         probs = np.exp(weights - top)
         total = probs.sum()
         probs /= total
-        after = np.log(np.bincount(self._new, probs, before.size)).reshape(before.shape)
-        return float(top + np.log(total)), {"log_weights": after}, probs
+        log_evidence, after = float(top + np.log(total)), np.log(np.bincount(self._new, probs, before.size))
+        if after[after.argmin()] < FAINTEST:
+            after.fill(-np.inf)
+            np.logaddexp.at(after, self._new, weights - log_evidence)
+        return log_evidence, {"log_weights": after.reshape(before.shape)}, probs
 
     def answer(self, name: str, found: Floats, along: Sequence[Along]) -> Discrete:
         codes, shape, states = self._answers[name]

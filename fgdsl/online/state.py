@@ -8,13 +8,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from scipy.special import log_softmax
 
-from fgdsl.arrays import Integers
+from fgdsl.arrays import Array, Integers
 from fgdsl.compiler.graph.unknowns import find_unknowns
-from fgdsl.compiler.semantics.continuation import Growth
+from fgdsl.compiler.semantics.continuation import Growth, lags_of
 from fgdsl.compiler.semantics.model import TypedModel
 from fgdsl.compiler.semantics.names import Names
-from fgdsl.errors import Error, ModelError
+from fgdsl.errors import DataError, ModelError
 from fgdsl.fitting.response import Side
 from fgdsl.online.blocks import INFER_AGAIN, Block, ChainBlock, DiscreteBlock, GaussianBlock, ParameterBlock
 from fgdsl.online.chains import chain_block
@@ -24,7 +25,7 @@ from fgdsl.regions.ending import Ending, Part
 from fgdsl.runtime.axes import Lengths
 from fgdsl.runtime.binding import arranged
 from fgdsl.runtime.columns import Column, Data, Labels
-from fgdsl.runtime.fields import Categories, Positions, Ragged, Range
+from fgdsl.runtime.fields import Binary, Categories, Counts, Field, Positions, Ragged, Range
 from fgdsl.runtime.interface import Interface
 from fgdsl.runtime.results import Posterior
 
@@ -86,10 +87,33 @@ def state_after(
         state = replace(state, blocks=(chain_block(posterior, names, model, data, growth, known),))
     else:
         state = replace(state, blocks=tuple(_Carrier(posterior, model, growth, state.columns).blocks()))
+    if growth.time:
+        lagged = lags_of(model, growth.time, growth.window) if state.chain else growth.lagged
+        spent = set().union(*(relation.reads for relation in model.relations)).difference(lagged)
+        for field in (f for f in interface.fields if f.name in spent and growth.time in f.axes):
+            if (window := state.columns.get(field.name)) and window.missing.any():
+                filler = _placeholder(field, data[field.name], posterior.lengths)
+                state.columns[field.name] = Column(np.where(window.missing, filler, window.values))
     if not before:
         return state
     columns, along, into = before.columns | state.columns, before.along | state.along, before.into | state.into
     return replace(state, clocks=before.clocks, columns=columns, along=along, into=into)
+
+
+def require_steps(growth: Growth, steps: int) -> None:
+    if steps < growth.window:
+        advice = f"give at least {growth.window} row{'s' * (growth.window > 1)} in the first batch"
+        raise DataError(f"the chain needs {growth.window} steps before it can go on; {advice}") from None
+
+
+def _placeholder(field: Field, column: Column, lengths: Lengths) -> Array:
+    """Any valid value, for a gap in the window that no later step reads. Left open, it would count as an unknown."""
+    if not column.missing.all():
+        return np.array(column.values[~column.missing][-1], column.values.dtype)
+    if not isinstance(field, Categories):
+        return np.array(1.0 if isinstance(field, Binary | Counts) else 0.5)
+    labels = None if field.values else lengths[field.into].labels
+    return np.array(labels[0], object) if labels else np.array(field.values[0] if field.values else field.start)
 
 
 def _state_of_data(
@@ -97,8 +121,7 @@ def _state_of_data(
 ) -> State:
     """With no beliefs yet."""
     steps = lengths.of(growth.time) if growth.time else 0
-    if steps < growth.window:
-        raise Error(f"the chain needs {growth.window} steps before it can go on")
+    require_steps(growth, steps)
     fields = [field for field in interface.fields if not isinstance(field, Range)]
     along = {field.name: field.axes for field in fields}
     into = {field.name: field.into for field in fields if isinstance(field, Positions | Categories)}
@@ -161,7 +184,10 @@ class _Carrier:
             is_left = name not in held and self._is_carried(name) and self.variables[name].states
             if is_left and name in find_unknowns(self.model, (), False).fitted:
                 with np.errstate(divide="ignore"):
-                    log_weights = np.log(belief.probs).reshape(-1, len(belief.states)).T
+                    logs = (
+                        np.moveaxis(np.log(belief.probs), -1, 0) if belief.log_weights is None else belief.log_weights
+                    )
+                    log_weights = log_softmax(logs.reshape(len(logs), -1), axis=0)
                 yield DiscreteBlock((name,), (self._places(name, belief.shape)[1],), True, log_weights)
 
     def _is_carried(self, name: str) -> bool:

@@ -20,7 +20,7 @@ from fgdsl.files.text import PathLike, write_bytes
 
 VERSION = 1
 _TIMES = {"datetime": datetime.datetime, "date": datetime.date}
-_SPANS = ("Period", "Timedelta")  # of pandas
+_PANDAS = ("Period", "Timedelta", "Timestamp")
 _CONTAINERS = {"tuple": tuple, "frozenset": frozenset}
 
 
@@ -49,9 +49,9 @@ def save(path: PathLike, kind: str, content: Mapping[str, Any], **additions: Any
         if isinstance(value, Mapping):
             return {"dict": [[plain(key), plain(item)] for key, item in value.items()]}
         for name, own in _TIMES.items():
-            if isinstance(value, own):
+            if isinstance(value, own) and not getattr(value, "nanosecond", 0):
                 return {name: value.isoformat()}
-        if type(value).__name__ in _SPANS:
+        if type(value).__name__ in _PANDAS:
             return {"pandas": [type(value).__name__, str(value), getattr(value, "freqstr", None)]}
         if value is None or isinstance(value, str | int | float):
             return value
@@ -79,7 +79,7 @@ def load(path: PathLike, kind: str, records: tuple[type, ...] = ()) -> Any:
                 return np.array(restored(items), object).reshape(shape)
             case {"record": name, "fields": own}:
                 return classes[name](**{key: restored(item) for key, item in own.items()})
-            case {"pandas": [name, text, frequency]} if name in _SPANS:
+            case {"pandas": [name, text, frequency]} if name in _PANDAS:
                 return getattr(import_module("pandas"), name)(text, frequency)
             case {"dict": pairs}:
                 return dict(restored(pairs))

@@ -141,8 +141,12 @@ def restored(arrays: Mapping[str, Array], axes: Sequence[Along], vector: bool) -
 class Discrete(Belief):
     """The belief in states. The last axis of `probs` runs over `states`."""
 
-    def __init__(self, probs: Floats, states: Sequence[Any] | Array, axes: Sequence[Along]) -> None:
+    def __init__(
+        self, probs: Floats, states: Sequence[Any] | Array, axes: Sequence[Along], log_weights: Floats | None = None
+    ) -> None:
+        """`log_weights` have the states first, and keep what underflows in `probs`."""
         super().__init__(probs.shape[:-1], axes)
+        self.log_weights = log_weights
         self.probs, self.states = probs, states.tolist() if isinstance(states, np.ndarray) else list(states)
 
     @property

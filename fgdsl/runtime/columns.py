@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
@@ -17,6 +17,7 @@ from fgdsl.errors import DataError
 
 Labels = list[Any]
 
+MOST_COPIED = 1 << 14  # numbers under one name
 _ISO_DATE = re.compile(r"\d{4}-\d\d(-\d\d([T ]\d\d:\d\d(:\d\d)?)?)?")  # they sort by time
 
 
@@ -65,6 +66,7 @@ class Data:
             twice = next(name for name in self.names if sum(str(key) == name for key in keys) > 1)
             raise DataError(f"the data has two columns named {twice!r}")
         self._columns: dict[str, Column] = {}
+        self._borrowed: dict[str, tuple[Array, bytes]] = {}
 
     @classmethod
     def of(cls, source: Any) -> Data:
@@ -101,6 +103,24 @@ class Data:
             if name in names and not self[name].rank:
                 self._columns[name] = Column(np.repeat(self[name].values, count))
 
+    def detach(self, names: Iterable[str]) -> None:
+        """Let the caller reuse these arrays: the small ones are copied, and a sample is kept of the others."""
+        if type(self.source) is dict:
+            self.source = self.source.copy()
+        for name in names:
+            if name in self.names:
+                column = self[name]
+                if column.values.size <= MOST_COPIED:
+                    column.values = column.values.copy("K")
+                else:
+                    self._borrowed[name] = column.values, _fingerprint(column.values)
+
+    def require_unchanged(self, names: Iterable[str]) -> None:
+        for name in self._borrowed.keys() & names:
+            values, fingerprint = self._borrowed[name]
+            if _fingerprint(values) != fingerprint:
+                raise DataError(f"{name} was too large to copy, and has changed since the run; pass a copy of it")
+
     def __contains__(self, name: str) -> bool:
         return name in self.names
 
@@ -111,6 +131,10 @@ class Data:
             except (TypeError, ValueError, OverflowError) as error:
                 raise DataError(f"{name} is not an array of numbers or labels: {error}") from None
         return self._columns[name]
+
+
+def _fingerprint(values: Array) -> bytes:
+    return values.flat[-64:].tobytes() + values.flat[:: values.size // 64].tobytes()
 
 
 def _nested(values: Any, keys: list[Labels]) -> Any:
@@ -129,7 +153,7 @@ def _column(value: Any) -> Column:
             return replace(_column([[row.get(k) for k in keys] for row in inner]), keys=(list(value), keys), keyed=True)
         return replace(_column(inner), keys=(list(value),), keyed=True)
     match type(value).__module__.partition(".")[0]:
-        case "pandas":
+        case "pandas" if hasattr(value, "to_numpy"):
             return _from_pandas(value)
         case "polars" if hasattr(value, "to_list") and not value.dtype.is_numeric():
             categories = list(value.dtype.categories) if type(value.dtype).__name__ == "Enum" else None

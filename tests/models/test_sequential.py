@@ -423,6 +423,7 @@ def test_the_program_says_what_was_chosen_and_why():
     assert {"Normal", "Poisson"} <= {label for _, label in program.graph.nodes(data="label")}
 
 
+@pytest.mark.filterwarnings("ignore:.*distinct particles")
 def test_doubtful_answers_carry_a_remark():
     assert "far from linear" in fgdsl.parse(GROWTH).filter({"y": [1.0, 9]}, messages={"x": Mixture()}).remarks[0]
     sharp = fgdsl.parse(LEVEL + "y[t] ~ Normal(x[t], sd=1e-3)").infer({"y": [1.0, 2]}, messages={"x": Particles(1000)})

@@ -40,6 +40,7 @@ class Leaf:
         self.ties: list[Tie] = []
         self.forward: str | None = None  # the message from its site, once the loop has ended
         self.prior = self.counts = ""  # the messages from and to its own statement, if that reads parameters
+        self.is_shared = False  # many rows may speak of one element, and so make a probability underflow
         self.has_gaps = False  # some elements may hear from no other statement
 
     def states(self, printer: Printer, ports: Sequence[Expr], varying: bool = True) -> Printer:
@@ -54,6 +55,7 @@ class Leaf:
         self.ties += [node] if isinstance(node, Tie) else []
         code = weigh(self.states(printer, node.ports))
         if not is_whole(node, port):
+            self.is_shared = True
             key = tupled(printer.key(port.positions, plain=True))
             code = f"equality.collect({code}, {tupled(printer.shape)}, {self.context.shape(self.name)}, {key})"
         self.messages.append(self.steps.new(f"{self.name}_from_{node.name}", code))
@@ -77,6 +79,10 @@ class Leaf:
     def marginal(self, name: str) -> str:
         return self.probabilities
 
+    @property
+    def log_weights(self) -> str:
+        return f"{self.product} + {self.forward}" if self.forward else self.product
+
     def close(self) -> None:
         context, steps = self.context, self.steps
         steps.heading = f"Where the messages to {self.name} meet"
@@ -91,11 +97,10 @@ class Leaf:
         arguments = [context.state_count(self.name), context.shape(self.name), *messages]
         steps.define(self.product, f"equality.product({', '.join(arguments)})")
         steps.heading = "Results"
-        total = f"{self.product} + {self.forward}" if self.forward else self.product
         normaliser = steps.reserve(f"{self.name}_log_weight")
         names = f"{quoted(self.name)}, {quoted(', '.join(dict.fromkeys(self.labels)))}"
         chances = steps.reserve(f"{self.name}_chances") if context.method == "gibbs" else self.probabilities
-        steps.define((chances, normaliser), f"equality.normalise({total}, {names})")
+        steps.define((chances, normaliser), f"equality.normalise({self.log_weights}, {names})")
         if context.method == "gibbs":
             steps.define(self.probabilities, f"sweep.choose({chances})")
         context.evidence += [] if self.forward else [normaliser]  # with a site, the loop counts it

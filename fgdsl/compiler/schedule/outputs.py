@@ -24,6 +24,7 @@ class Outputs:
         self.listed: set[str] = set()  # those whose states are found as the program runs
         self.best: dict[str, str] = {}  # when maximising, the value or state number of each unknown
         self.max_marginals: dict[str, str] = {}
+        self.logs: dict[str, str] = {}  # the log weights that a later run may go on from
 
     def add_piece(self, name: str, key: str, belief: str) -> None:
         self.pieces[name].append((key, self.steps.add(f"{name}_belief", belief)))
@@ -57,6 +58,8 @@ class Outputs:
             self.max_marginals[name] = "lambda: " + self.defined(name, f"{owner.belief}.max_marginal({array})")
         elif name in self.pieces:
             self.pieces[name].append((_EVERYTHING, self.defined(name, owner.marginal(name))))
+            if isinstance(owner, Leaf) and owner.is_shared and self.context.method == "messages":
+                self.logs[name] = owner.log_weights
 
     def add_parameter(self, name: str) -> None:
         self.steps.heading = "Results"
@@ -103,7 +106,8 @@ class Outputs:
             belief = f"predict.assemble_{method}({context.shape(name)}{size}, {seen}{parts})"
         states = "*" * (name in self.listed) + belief + (f", {self.states(variable)}" if variable.states else "")
         vector = ", vector=True" * (kind == "Real" and variable.is_vector)
-        return f"results.{kind}({states}, {self.axes(variable)}{vector})"
+        logs = f", {self.logs[name]}" if name in self.logs else ""
+        return f"results.{kind}({states}, {self.axes(variable)}{vector}{logs})"
 
     def states(self, variable: Variable) -> str:
         assert variable.states

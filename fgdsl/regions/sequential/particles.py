@@ -82,7 +82,7 @@ class Particles(Plan):
             fewest = min(fewest, self._smooth(self._backward(history, starts[:-1]), answers, rng))
         if (worst := min(least, fewest)) < min(FEW, count / 10):
             run.remarks.append(f"Some beliefs rest on about {worst:.0f} distinct particles, and are unreliable.")
-            run.is_doubtful = worst < TOO_FEW
+            run.is_doubtful, run.converged = worst < TOO_FEW, worst >= TOO_FEW
         return run
 
     def _advance(
