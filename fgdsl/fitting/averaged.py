@@ -20,14 +20,14 @@ class Averaged:
 
     objective: float
 
-    def __init__(self, learned: Sequence[points.Real], state: State) -> None:
+    def __init__(self, learned: Sequence[points.Point], state: State) -> None:
         self._learned, self._inputs = learned, state.values  # the values may be traced
 
     def _terms(self) -> Iterable[tuple[float, Trial]]:
         """Each with its log weight."""
         raise NotImplementedError
 
-    def messages(self, point: points.Real) -> points.Messages:
+    def messages(self, point: points.Point) -> points.Messages:
         return self._messages[point.name]
 
     @cached_property

@@ -35,7 +35,11 @@ class Enumeration(Averaged):
     """`solve` raises an InferenceError where the model has no weight."""
 
     def __init__(
-        self, axes: Sequence[States], solve: Callable[[State], Trial], state: State, learned: Sequence[points.Real] = ()
+        self,
+        axes: Sequence[States],
+        solve: Callable[[State], Trial],
+        state: State,
+        learned: Sequence[points.Point] = (),
     ) -> None:
         super().__init__(learned, state)
         self.axes, self.state, self._trials, errors = axes, state, list[Trial](), list[InferenceError]()

@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from fgdsl.arrays import first, keep_freed_memory
-from fgdsl.errors import Error, element
+from fgdsl.arrays import keep_freed_memory
+from fgdsl.errors import Error
 from fgdsl.fitting import ascent, optimiser, points
 from fgdsl.fitting.enumeration import Enumeration, States
 from fgdsl.fitting.grid import Integral, Scalar
+from fgdsl.fitting.limits import Limits, collapses
 from fgdsl.fitting.optimiser import Trial
 from fgdsl.fitting.progress import Progress
 from fgdsl.fitting.starts import MARGIN, TRIAL_ITERATIONS, Start, best_of, mirrored
@@ -22,7 +23,6 @@ from fgdsl.runtime.options import Options
 from fgdsl.runtime.results import Discrete, Posterior
 
 STARTS, FEW_STARTS, MANY_ROWS = 8, 2, 10_000
-FAR, BEYOND, LEVEL = 1000, 10.0, 1e-3  # a scale's move, the step past it, and a loss of evidence that is none
 FEWEST_ITERATIONS, PATIENCE = 6, 100  # a rival is dropped once so many gains like its last would not make it win
 EM_STEPS = 10  # after which they must be shrinking quickly
 
@@ -30,7 +30,7 @@ EM_STEPS = 10  # after which they must be shrinking quickly
 def fit(
     given: Callable[..., Iterator[Any]],
     options: Options,
-    learned: Sequence[points.Real] = (),
+    learned: Sequence[points.Point] = (),
     priors: Sequence[Prior] = (),
     states: Sequence[States] = (),
     grid: Sequence[Scalar] = (),
@@ -77,11 +77,7 @@ class _Climb:
         return self
 
     def merit(self) -> tuple[bool, float]:
-        return not _has_collapsed(self.sweep.problem, self.sweep), self.sweep.objective
-
-
-def _has_collapsed(problem: Problem, trial: Trial) -> bool:
-    return any(p.has_collapsed(np.asarray(trial.state.values[p.name]), trial.messages(p)) for p in problem.learned)
+        return not collapses(self.sweep.problem.learned, self.sweep), self.sweep.objective
 
 
 class _Fit:
@@ -102,35 +98,22 @@ class _Fit:
             with suppress(Error, np.linalg.LinAlgError):
                 if (rival := self._from(reflected))[0].objective > trial.objective:
                     trial, history, converged = rival
+        remarks = collapses(problem.learned, trial)
+        if self.options.tol and converged:
+            limits = Limits(problem.learned, self._evaluate, trial, len(history) - 1)
+            for start in list(limits.other_starts()):
+                with suppress(Error, np.linalg.LinAlgError):
+                    rival = self._from(start)
+                    if rival[2] and rival[0].objective > trial.objective + MARGIN:
+                        trial, history, converged = rival
+                        limits = Limits(problem.learned, self._evaluate, trial, len(history) - 1)
+            remarks = limits.remarks
         posterior = trial.posterior()
         posterior.history, posterior.converged = history, posterior.converged and converged
         posterior.iterations = len(history) - 1 or posterior.iterations
-        for point in problem.learned:
-            posterior.params[point.name] = value = trial.state.values[point.name]
-            remarks = list(point.remarks(np.asarray(value), trial.messages(point)))
-            posterior.remarks += remarks or self._without_maximum(point, trial, has_moved=len(history) > 2)
+        posterior.params.update({point.name: trial.state.values[point.name] for point in problem.learned})
+        posterior.remarks += dict.fromkeys(remarks.values())
         return posterior
-
-    def _without_maximum(self, point: points.Real, trial: Trial, has_moved: bool) -> list[str]:
-        """A scale that went far, or nowhere, may have stopped only since the evidence levels off. Look beyond it."""
-        if not (self.options.tol and isinstance(point, points.Positive | points.Definite)):
-            return []
-        value, is_matrix = np.asarray(trial.state.values[point.name]), isinstance(point, points.Definite)
-        now, then = (np.trace(each, 0, -2, -1) if is_matrix else each for each in (value, point.start))
-        least = trial.objective - LEVEL
-        for factor, way, limit in ((BEYOND, "grows", "infinite"), (1 / BEYOND, "shrinks", "zero")):
-            is_far = np.asarray((now > then * FAR) if factor > 1 else (now < then / FAR))
-            if not (has_moved or is_far.any()):
-                is_far = np.asarray(now > 0)
-            if is_far.any():
-                moved = value * np.where(is_far, factor, 1.0)[(..., *[None] * 2 * is_matrix)]
-                beyond = self._with(trial, point.name, moved)
-                if beyond and beyond.objective > least:
-                    name = element(point.name, first(is_far))
-                    return [
-                        f"The evidence does not fall as {name} {way}: its best value is {limit}, not the one given."
-                    ]
-        return []
 
     def _from(self, values: dict[str, Any]) -> tuple[Trial, list[float], bool]:
         """The end of a fit, its history, and whether it converged."""
@@ -145,7 +128,7 @@ class _Fit:
             trial, history, converged = climb.sweep, climb.history, climb.converged or not self.problem.is_variational
         if self.problem.learned:
             trial, converged = self._optimised(ascent.settled(trial) if isinstance(trial, Sweep) else trial, history)
-            converged &= not _has_collapsed(self.problem, trial)
+            converged &= not collapses(self.problem.learned, trial)
         return trial, history, converged
 
     def _enumeration(self, state: State) -> Enumeration:
@@ -223,7 +206,7 @@ class _Fit:
         An input may multiply an unknown. A step from zero then has the signs that the rest of the model implies.
         """
         best = trial
-        for name in (point.name for point in self.problem.learned if type(point) is points.Real):
+        for name in (point.name for point in self.problem.learned if isinstance(point, points.Real)):
             value = np.asarray(trial.state.values[name])
             at_zero = self._with(best, name, 0 * value) if value.size > 1 and isinstance(best, Sweep) else None
             step = at_zero.em_values().get(name, value) if isinstance(at_zero, Sweep) else value
@@ -276,7 +259,7 @@ class _Fit:
                 search.run(min(left, 100), least, report)
             is_flat = False
             trial = search.best
-            if _has_collapsed(problem, trial):
+            if collapses(problem.learned, trial):
                 break
             settled = trial.objective - before < 100 * least or search.slope < 1e-4
             if settled and len(history) <= options.max_fit_iterations:

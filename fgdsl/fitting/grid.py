@@ -150,7 +150,7 @@ class Integral(Averaged):
         solve: Callable[[State], Sweep | None],
         state: State,
         tick: Callable[[], None],
-        learned: Sequence[points.Real] = (),
+        learned: Sequence[points.Point] = (),
     ) -> None:
         super().__init__(learned, state)
         self.axes, self._solve, self.state, self._tick = axes, solve, state, tick

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from fgdsl.arrays import Floats, first
-from fgdsl.errors import element
+from fgdsl.arrays import Floats
 from fgdsl.rules import normal
 from fgdsl.runtime import checks
 from fgdsl.tracing import INVERSE, LOG, LOG_COMPLEMENT, LOG_DET, MEAN, Flow, Statistic
@@ -27,8 +26,8 @@ LONGEST_LEAP = 5.0  # the factor by which extrapolation may change a scale
 
 
 @dataclass
-class Real:
-    """Any real numbers. With `differenced`, some use of it sends no messages, so the evidence itself is varied."""
+class Point:
+    """With `differenced`, some use of it sends no messages, so the evidence itself is varied."""
 
     name: str
     start: Any
@@ -39,9 +38,7 @@ class Real:
 
     def step(self, value: Floats, messages: Messages) -> Floats | None:
         """The value that maximises the expected log weight, where that has a closed form."""
-        if messages.keys() != {MEAN} or (flow := messages[MEAN]).weight is None:
-            return None
-        return value + _ratio(flow.pull, flow.weight, 0.0)
+        raise NotImplementedError
 
     def free(self, value: Floats) -> Floats:
         """The coordinates in which steps are extrapolated."""
@@ -53,39 +50,51 @@ class Real:
 
     def scale(self, value: Floats, messages: Messages) -> Any:
         """Standard errors per unit of `free`."""
-        return np.sqrt(messages[MEAN].weight) if MEAN in messages and messages[MEAN].weight is not None else 0.0
+        raise NotImplementedError
 
     def squared_slope(self, value: Floats, step: Floats, messages: Messages) -> float:
-        if type(self) is Real:  # its step may be only nearly in closed form
-            return float(np.sum(_ratio(messages[MEAN].slope ** 2, messages[MEAN].weight, 0.0)))
         return float(np.sum(((self.free(step) - self.free(value)) * self.scale(value, messages)) ** 2))
 
     def chart(self, value: Floats, messages: Messages) -> Chart:
         """Valid values as a function of free numbers, 0 at `value` and with a curvature of about 1 at most."""
+        raise NotImplementedError
+
+    def nudged(self, value: Floats, rng: np.random.Generator) -> Floats | None:
+        """Another start, if it has kept a symmetry that may hold it on a saddle."""
+        return None
+
+    def collapsed(self, value: Floats, messages: Messages) -> Any:
+        """Which of its numbers or matrices make the evidence grow without bound from here."""
+        return np.False_
+
+
+class Real(Point):
+    def step(self, value: Floats, messages: Messages) -> Floats | None:
+        if messages.keys() != {MEAN} or (flow := messages[MEAN]).weight is None:
+            return None
+        return value + _ratio(flow.pull, flow.weight, 0.0)
+
+    def scale(self, value: Floats, messages: Messages) -> Any:
+        return np.sqrt(messages[MEAN].weight) if MEAN in messages and messages[MEAN].weight is not None else 0.0
+
+    def squared_slope(self, value: Floats, step: Floats, messages: Messages) -> float:
+        """Not from the step, which may be only nearly in closed form."""
+        return float(np.sum(_ratio(messages[MEAN].slope ** 2, messages[MEAN].weight, 0.0)))
+
+    def chart(self, value: Floats, messages: Messages) -> Chart:
         weight = messages[MEAN].weight if MEAN in messages else None
         rough = np.full(value.shape, 0.1 * (np.abs(value).max(initial=0) or 1))
         scale = rough if weight is None else _ratio(1, np.sqrt(weight), rough)
         return lambda z: value + scale * z
 
     def nudged(self, value: Floats, rng: np.random.Generator) -> Floats | None:
-        """Another start, if it has kept a symmetry that may hold it on a saddle: all zero, or columns alike."""
-        if (
-            type(self) is not Real
-            or not value.size
-            or (value.any() and not (_is_deficient(value) and _is_deficient(self.start)))
-        ):
+        """If it is all zero, or its columns are alike."""
+        if not value.size or (value.any() and not (_is_deficient(value) and _is_deficient(self.start))):
             return None
         return value + 0.1 * (np.abs(value).max() or 1) * rng.standard_normal(value.shape)
 
-    def remarks(self, value: Floats, messages: Messages) -> Iterator[str]:
-        yield from ()
 
-    def has_collapsed(self, value: Floats, messages: Messages) -> bool:
-        """Whether the evidence grows without bound from here."""
-        return False
-
-
-class Positive(Real):
+class Positive(Point):
     """Variances, deviations, precisions, rates and scales. A zero stays zero."""
 
     def step(self, value: Floats, messages: Messages) -> Floats | None:
@@ -117,7 +126,7 @@ class Positive(Real):
         scale = _deviation(np.abs(messages[LOG].slope))
         return lambda z: value * (1 + scale * z) ** 2
 
-    def _unbounded(self, value: Floats, messages: Messages) -> Any:
+    def collapsed(self, value: Floats, messages: Messages) -> Any:
         """Observations drive it on, far from its start; or it has come down to the rounding of their squares."""
         vanished = (value <= self.start * VANISHED) & (self.start != 0)
         if (step := self.step(value, messages)) is None:
@@ -126,17 +135,8 @@ class Positive(Real):
         falls, rises = (step < value / 2) & (value < self.start / FAR), (step > 2 * value) & (value > self.start * FAR)
         return is_seen & np.where(is_spread, falls | vanished, rises | (value * VANISHED > self.start))
 
-    def has_collapsed(self, value: Floats, messages: Messages) -> bool:
-        return bool(self._unbounded(value, messages).any())
 
-    def remarks(self, value: Floats, messages: Messages) -> Iterator[str]:
-        if self.has_collapsed(value, messages):
-            yield _collapse(element(self.name, first(self._unbounded(value, messages))))
-        elif (vanished := (value < self.start / FAR) & self.is_faint(messages)).any():
-            yield f"{element(self.name, first(vanished))} has fallen to practically zero."
-
-
-class Probability(Real):
+class Probability(Point):
     def step(self, value: Floats, messages: Messages) -> Floats | None:
         if not messages.keys() <= {LOG, LOG_COMPLEMENT}:
             return None
@@ -159,7 +159,7 @@ class Probability(Real):
         return lambda z: np.sin(angle + scale * z) ** 2
 
 
-class Simplex(Real):
+class Simplex(Point):
     """Probabilities along the last axis. A zero stays zero."""
 
     def __post_init__(self) -> None:
@@ -188,7 +188,7 @@ class Simplex(Real):
         return lambda z: self.bound(self.free(value) + unit * z, value)
 
 
-class Definite(Real):
+class Definite(Point):
     """Covariance and precision matrices along the last two axes. Their rank stays as it is."""
 
     def step(self, value: Floats, messages: Messages) -> Floats | None:
@@ -215,7 +215,7 @@ class Definite(Real):
 
         return at
 
-    def _unbounded(self, value: Floats, messages: Messages) -> Any:
+    def collapsed(self, value: Floats, messages: Messages) -> Any:
         try:
             step = self.step(value, messages)
         except np.linalg.LinAlgError:
@@ -225,30 +225,19 @@ class Definite(Real):
         then, now, next_ = (np.linalg.slogdet(matrix)[1] for matrix in (self.start, value, step))
         return (np.abs(next_ - now) > 1) & (np.abs(now - then) > np.log(FAR))
 
-    def has_collapsed(self, value: Floats, messages: Messages) -> bool:
-        return bool(self._unbounded(value, messages).any())
 
-    def remarks(self, value: Floats, messages: Messages) -> Iterator[str]:
-        if self.has_collapsed(value, messages):
-            yield _collapse(element(self.name, first(self._unbounded(value, messages))))
-
-
-def factor(name: str, start: Any, differenced: bool = False) -> Real:
+def factor(name: str, start: Any, differenced: bool = False) -> Point:
     """A factor or divisor in a spread. It is kept positive if it starts so."""
     return (Positive if np.any(start) and np.all(np.greater_equal(start, 0)) else Real)(name, start, differenced)
 
 
-def summand(name: str, start: Any, differenced: bool = False) -> Real:
+def summand(name: str, start: Any, differenced: bool = False) -> Point:
     """A summand of a variance. Below zero, it could cancel the rest and make one observation certain."""
     return factor(name, start if np.any(start) else np.full(np.shape(start), OFF_ZERO), differenced)
 
 
 def _is_deficient(matrix: Floats) -> bool:
     return matrix.ndim == 2 and np.linalg.matrix_rank(matrix, rtol=1e-5) < min(matrix.shape)
-
-
-def _collapse(name: str) -> str:
-    return f"{name} {COLLAPSE}"
 
 
 def _slope(messages: Messages, statistic: Statistic) -> Any:

@@ -50,7 +50,7 @@ class State(NamedTuple):
 class Problem:
     given: Callable[..., Iterator[Any]]
     options: Options
-    learned: Sequence[points.Real]
+    learned: Sequence[points.Point]
     priors: Sequence[Prior]
     gridded: Sequence[str]
     is_variational: bool
@@ -131,7 +131,7 @@ class Sweep(Starting):
     def flows(self) -> dict[int, Flow]:
         return backward(self._seeds)
 
-    def messages(self, point: points.Real) -> points.Messages:
+    def messages(self, point: points.Point) -> points.Messages:
         return {} if point.differenced else self.traced[point.name].messages(self.flows)
 
     def updated(self, group: int) -> State:
@@ -159,7 +159,7 @@ class Sweep(Starting):
             for p in self.problem.learned
         )
 
-    def _step(self, point: points.Real) -> Floats | None:
+    def _step(self, point: points.Point) -> Floats | None:
         try:
             messages = self.messages(point)
             return point.step(np.asarray(self.state.values[point.name]), messages) if messages else None

@@ -214,3 +214,42 @@ def test_the_slope_of_a_variance_may_turn_negative():
     model = fgdsl.parse("y[i] ~ Normal(0, var=a + b * x[i])")
     post = model.infer({"y": [2, -2, 1, -1], "x": x, "a": 1, "b": 1}, learn=["a", "b"])
     assert post.params == pytest.approx({"a": 4, "b": -3}, abs=0.01)
+
+
+@pytest.mark.parametrize("x_unit, y_unit", [(0.03, 1), (0.001, 1), (1, 1e-3)])
+def test_a_kernel_is_learned_in_any_units(x_unit, y_unit):
+    x = np.linspace(0, 10, 50)
+    y = np.sin(x) + 0.2 * np.random.default_rng(1).normal(size=50)
+    model, start = fgdsl.load("models/gp_length_scale.fg"), {"height": 1, "length": 1, "noise": 1}
+    plain, post = (
+        model.infer({"x": x * a, "y": y * b, **start}, learn=list(start)) for a, b in [(1, 1), (x_unit, y_unit)]
+    )
+    assert post.log_evidence + 50 * np.log(y_unit) == pytest.approx(plain.log_evidence, abs=1e-3) and not post.remarks
+
+
+X = np.random.default_rng(1).normal(size=30)
+
+
+@pytest.mark.parametrize(
+    "text, data, start, remark",
+    [
+        ("y[i] ~ Logit(a + b * x[i])", {"x": X, "y": X > 0}, {"a": 0, "b": 0}, "a and b grow together"),
+        (
+            "p[i] ~ Beta(a, b); k[i] ~ Binomial(20, p[i])",
+            {"k": [5, 6, 5, 6]},
+            {"a": 1, "b": 1},
+            "a and b grow together",
+        ),
+        ("y[i] ~ Normal(0, var=v)", {"y": [np.nan] * 4}, {"v": 1}, "does not depend on v"),
+        ("y[i] ~ Normal(0, var=4 + v)", {"y": X}, {"v": 1}, "v shrinks: its best value is zero"),
+        (
+            "m[i] ~ Normal(0, var=v); y[i] ~ Normal(m[i], var=4)",
+            {"y": X},
+            {"v": 1},
+            "v shrinks: its best value is zero",
+        ),
+    ],
+)
+def test_inputs_without_a_best_value_are_named(text, data, start, remark):
+    (found,) = fgdsl.parse(text).infer(data | start, learn=list(start)).remarks
+    assert remark in found
