@@ -158,3 +158,14 @@ def test_draws_from_a_grid_stay_on_a_ridge():
     assert_like(draws["b"], post["b"])
     assert_like(alone, post["b"])
     assert len(np.unique(alone)) == 4000
+
+
+def test_simulation_given_part_of_a_simplex():
+    p = fgdsl.parse("p[i] ~ Dirichlet([1, 2, 3])").simulate({"p": [[0.5, np.nan, np.nan]] * 500}, rng=0)["p"]
+    np.testing.assert_allclose(p.sum(axis=1), 1)
+    assert stats.kstest(2 * p[:, 1], stats.beta(2, 3).cdf).pvalue > 0.01
+
+
+def test_simulation_given_part_of_a_wishart_is_refused():
+    with pytest.raises(fgdsl.InferenceError, match="only some entries"):
+        fgdsl.parse("W ~ Wishart(df=3, scale=eye(2))").simulate({"W": [[5, np.nan], [np.nan, np.nan]]})

@@ -10,7 +10,7 @@ import numpy as np
 
 from fgdsl.arrays import Array, Floats, Integers, Mask, Shape
 from fgdsl.errors import InferenceError
-from fgdsl.rules.distributions import Law, Normal
+from fgdsl.rules.distributions import Certain, Dirichlet, Law, Normal
 from fgdsl.runtime.axes import Along
 from fgdsl.runtime.definitions import Definition, Use
 
@@ -81,16 +81,21 @@ class Draws:
     def _numbered(self, name: str) -> Integers:
         return np.arange(self._open[name].size).reshape(self._open[name].shape)
 
-    def given_seen(self, name: str, elements: Integers, values: Floats, covariance: Floats) -> Floats:
-        """Normal vectors, moved by their regression on the entries that were seen."""
+    def given_seen(self, name: str, elements: Integers, values: Array, law: Law) -> Array:
+        """Draws of whole vectors or matrices, made to follow from those of their entries that were seen."""
         is_seen = ~self._open[name].ravel()[elements]
         if not is_seen.any():
             return values
-        errors = np.where(is_seen, self.arrays[name].reshape(self.count, -1)[:, elements] - values, 0.0)
-        scales = np.sqrt(covariance.diagonal(0, -2, -1))
-        units = np.divide(is_seen, np.where(scales > 0, scales, np.inf))  # so that no entry's units decide the rank
-        inverse = np.linalg.pinv(covariance * units[..., None] * units[..., None, :], SINGULAR, hermitian=True)
-        return values + np.matvec(covariance, units * np.matvec(inverse, units * errors))
+        seen = self.arrays[name].reshape(self.count, -1)[:, elements] * is_seen
+        if isinstance(law, Normal):
+            return _regressed(values, seen, is_seen, law.noise.spread) if law.noise.full else values
+        if isinstance(law, Dirichlet):
+            if (rest := 1 - seen.sum(axis=-1, keepdims=True)).min() < -1e-9:
+                raise InferenceError(f"the given entries of {name} add up to more than 1")
+            return values * rest.clip(0) / np.sum(values * ~is_seen, axis=-1, keepdims=True)
+        if isinstance(law, Certain):
+            return values
+        raise InferenceError(f"{name} cannot be drawn given only some entries of a {type(law).__name__}")
 
     def write(self, name: str, elements: Integers, values: Array) -> None:
         flat, is_open = self.arrays[name].reshape(self.count, -1), self._open[name].ravel()[elements]
@@ -125,14 +130,21 @@ class Turn(NamedTuple):
         name, elements = self.statements[number][0].target.name, self.targets[number][self.ready[number]]
         made: Law = law()
         values = made.draw(self.draws.rng, (self.draws.count, *elements.shape))
-        if isinstance(made, Normal) and made.noise.full:
-            values = self.draws.given_seen(name, elements, values, made.noise.spread)
+        values = self.draws.given_seen(name, elements, values, made)
         if states is not None:
             matches = values[..., None] == states
             if not matches.any(axis=-1).all():
                 raise InferenceError(f"a draw of {name} is none of its declared states")
             values = matches.argmax(axis=-1)
         self.draws.write(name, elements, values)
+
+
+def _regressed(values: Floats, seen: Floats, is_seen: Mask, covariance: Floats) -> Floats:
+    """Normal vectors, moved by their regression on the seen entries. The covariance may be singular."""
+    scales = np.sqrt(covariance.diagonal(0, -2, -1))
+    units = np.divide(is_seen, np.where(scales > 0, scales, np.inf))  # so that no entry's units decide the rank
+    inverse = np.linalg.pinv(covariance * units[..., None] * units[..., None, :], SINGULAR, hermitian=True)
+    return values + np.matvec(covariance, units * np.matvec(inverse, units * (seen - values)))
 
 
 def _levels(links: Integers, is_open: Mask) -> Iterator[Integers]:
