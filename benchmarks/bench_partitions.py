@@ -68,7 +68,7 @@ def _on_cluster(paths, rows, workers):
     def moved():
         return sum(client.run(lambda dask_worker: dask_worker.transfer_outgoing_bytes_total).values())
 
-    settings = {"threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None, "silence_logs": 50}
+    settings = {"threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs": 50}
     with Client(n_workers=workers, memory_limit="2GB", **settings) as client:
         _fit(_on_dask(paths, 2 * workers * CHUNK))
         before, data = moved(), _on_dask(paths, rows)

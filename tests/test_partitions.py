@@ -315,7 +315,7 @@ def test_a_map_needs_the_memory_of_one_partition(tmp_path, monkeypatch, small_pa
 
 @pytest.fixture
 def client():
-    settings = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
+    settings = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
     with LocalCluster(**settings, silence_logs=50) as local, Client(local) as own, dask.config.set(scheduler=own):
         yield own
 
@@ -332,12 +332,16 @@ def test_on_a_cluster_that_loses_a_worker(client, monkeypatch):
         model, arrays, constants, _ = case("probit")
         assert_same(model.infer(cut(arrays) | constants), model.infer(arrays | constants))
 
+    frame = pd.DataFrame({name: regression()[name] for name in "gy"})
+    spread, kind = dict(dd.from_pandas(frame, npartitions=3).items()), {"kind": ["a", "b"] * (N // 2)}
+    assert_same(fgdsl.parse(GROUPS).infer(spread | kind), fgdsl.parse(GROUPS).infer(dict(frame) | kind))
+
     plain, passes, lost = DaskPool.map, [], []
 
     def killing(pool, *arguments):
         passes.append(plain(pool, *arguments))
         if len(passes) == 3:  # the survey and two rounds are done, so the worker holds sites
-            address = next(iter(client.who_has(client.futures_of(passes[-1][1][0])).values()))[0]
+            address = next(iter(client.who_has(passes[-1][1][:1]).values()))[0]
             lost.append(client.run(os.getpid, workers=[address])[address])
             os.kill(lost[0], 9)
         return passes[-1]

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import dask
@@ -21,65 +22,90 @@ class _Recipe:
     """A piece that its task reads by itself. The task then goes where the sites are, and no rows are spilled."""
 
     def __init__(self, piece: Piece) -> None:
-        (self.piece,) = dask.optimize(dask.delayed(piece))
+        self._known = {name: value for name, value in piece.items() if not dask.is_dask_collection(value)}
+        (self.lazy,) = dask.optimize(dask.delayed({name: piece[name] for name in piece.keys() - self._known.keys()}))
+
+    def value(self) -> Piece:
+        return self._known | self.lazy.compute(scheduler="sync")
+
+
+class _Outcome:
+    """Of a task. As an argument of another, it stands for what was kept."""
+
+    def __init__(self, task: Task, *arguments: Any) -> None:
+        self.report, self._kept = task(*(a.value() if isinstance(a, _Recipe | _Outcome) else a for a in arguments))
+
+    def value(self) -> Any:
+        return self._kept
+
+    def __sizeof__(self) -> int:
+        return sum(array.nbytes for array in self._kept.values())
 
 
 class DaskPool:
     """On a cluster, data that fits is computed once and stays on the workers. Other data is read in each pass."""
 
     def __init__(self, values: Piece, axes: Mapping[str, int]) -> None:
-        self._held: list[Any] = []  # a cluster drops what no collection refers to
         client = getattr(dask.base.get_scheduler(), "__self__", None)
-        if hasattr(client, "scheduler_info") and _is_too_large(values, client):
-            self._cut(values, axes, persist=False)
-            recipes = list(map(_Recipe, self.pieces))
-            tasks = [key for recipe in recipes for key in recipe.piece.dask]
+        self._client: Any = client if hasattr(client, "scheduler_info") else None
+        if not self._client or _is_too_large(values, self._client):
+            self.lengths, pieces = _cut(values, axes)
+            recipes = list(map(_Recipe, pieces))
+            tasks = [key for recipe in recipes for key in recipe.lazy.dask]
             if len(tasks) < 3 * len(set(tasks)):  # or else the pieces have too much work in common
                 self.pieces = list(map(self.hold, recipes))
                 return
-        self._cut(values, axes, persist=hasattr(client, "scheduler_info"))
+        values = dask.persist(values)[0]
+        self.lengths, pieces = _cut(values, axes)
+        self.pieces = self._resident(pieces)
 
-    def _cut(self, values: Piece, axes: Mapping[str, int], persist: bool) -> None:
-        def resident(lazy: Piece) -> Piece:
-            self._held += (found := dask.persist(*lazy.values()) if persist else lazy.values())
-            return dict(zip(lazy, found, strict=True))
-
-        lazy = resident({name: value for name, value in values.items() if is_dask(value)})
-        lazy |= {n: v.copy().compute_chunk_sizes() for n, v in lazy.items() if _is_array(v) and np.isnan(v.size)}
-        cuts = {name: _lengths(value, axes[name]) for name, value in lazy.items()}
-        require_rows({name: sum(cuts[name]) if name in cuts else v.shape[axes[name]] for name, v in values.items()})
-        leader = max(lazy, key=lambda name: (not _is_array(lazy[name]), lazy[name].ndim, len(cuts[name])))
-        lengths, columns = cuts[leader], {}
-        for name, value in (values | lazy).items():
-            if name not in lazy:
-                columns[name] = [self.hold(rows_of(value, axes[name], rows)) for rows in stretches(lengths)]
-            elif _is_array(value):
-                chunks = tuple(lengths if axis == axes[name] else -1 for axis in range(value.ndim))
-                columns[name] = resident({name: value.rechunk(chunks)})[name].to_delayed().ravel()
-            elif cuts[name] == lengths:
-                columns[name] = value.to_delayed()
-            else:
-                raise DataError(f"{name} and {leader} are partitioned differently; take them from one DataFrame")
-        filled = np.flatnonzero(lengths).tolist() or [0]
-        self.lengths = [lengths[number] for number in filled]
-        self.pieces = [{name: column[number] for name, column in columns.items()} for number in filled]
+    def _resident(self, pieces: list[Piece]) -> list[Any]:
+        if not self._client:
+            return list(dask.compute(*pieces))
+        held = iter(self._client.compute([dask.delayed(v, traverse=False) for piece in pieces for v in piece.values()]))
+        return [{name: next(held) for name in piece} for piece in pieces]
 
     def hold(self, value: Any) -> Any:
-        return dask.delayed(value, traverse=False).persist()
+        return self._client.submit(lambda: value, pure=False) if self._client else value
 
     def map(self, tasks: Sequence[Task], *arguments: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        calls = zip(tasks, *arguments, strict=True)
-        pairs = [dask.delayed(partial(_reading, task), nout=2)(*own) for task, *own in calls]
-        held = dask.persist(*(half for pair in pairs for half in pair))
-        return list(dask.compute(*held[::2])), list(held[1::2])
+        if client := self._client:
+            outcomes = client.map(_Outcome, tasks, *arguments, pure=False)
+            return client.gather(client.map(attrgetter("report"), outcomes, pure=False)), outcomes
+        calls: list[Callable[[], Any]] = [partial(_Outcome, *own) for own in zip(tasks, *arguments, strict=True)]
+        outcomes = list(dask.compute(*(dask.delayed(call)() for call in calls)))
+        return [outcome.report for outcome in outcomes], outcomes
 
     def joined(self, kept: Sequence[Any], key: Any, shapes: Sequence[Shape], dtype: Any, axis: int) -> Any:
-        parts = [dask.array.from_delayed(each[key], shape, dtype) for each, shape in zip(kept, shapes, strict=True)]
+        picked = (dask.delayed(_picked)(each, key) for each in kept)
+        parts = [dask.array.from_delayed(each, shape, dtype) for each, shape in zip(picked, shapes, strict=True)]
         return dask.array.concatenate(parts, axis)
 
 
-def _reading(task: Task, *arguments: Any) -> Any:
-    return task(*(each.piece.compute(scheduler="sync") if isinstance(each, _Recipe) else each for each in arguments))
+def _picked(outcome: _Outcome, key: Any) -> Any:
+    return outcome.value()[key]
+
+
+def _cut(values: Piece, axes: Mapping[str, int]) -> tuple[list[int], list[Piece]]:
+    """The number of rows in each partition that has any, and its piece."""
+    lazy = {name: value for name, value in values.items() if is_dask(value)}
+    lazy |= {n: v.copy().compute_chunk_sizes() for n, v in lazy.items() if _is_array(v) and np.isnan(v.size)}
+    cuts = {name: _lengths(value, axes[name]) for name, value in lazy.items()}
+    require_rows({name: sum(cuts[name]) if name in cuts else v.shape[axes[name]] for name, v in values.items()})
+    leader = max(lazy, key=lambda name: (not _is_array(lazy[name]), lazy[name].ndim, len(cuts[name])))
+    lengths, columns = cuts[leader], {}
+    for name, value in (values | lazy).items():
+        if name not in lazy:
+            columns[name] = [rows_of(value, axes[name], rows) for rows in stretches(lengths)]
+        elif _is_array(value):
+            chunks = tuple(lengths if axis == axes[name] else -1 for axis in range(value.ndim))
+            columns[name] = value.rechunk(chunks).to_delayed().ravel()
+        elif cuts[name] == lengths:
+            columns[name] = value.to_delayed()
+        else:
+            raise DataError(f"{name} and {leader} are partitioned differently; take them from one DataFrame")
+    filled = np.flatnonzero(lengths).tolist() or [0]
+    return [lengths[n] for n in filled], [{name: column[n] for name, column in columns.items()} for n in filled]
 
 
 def _is_too_large(values: Piece, client: Any) -> bool:

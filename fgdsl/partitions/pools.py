@@ -27,7 +27,7 @@ class Pool(Protocol):
     """`lengths` counts each partition's rows. `pieces`, and whatever is held or kept, serve only as arguments."""
 
     lengths: list[int]
-    pieces: list[Piece]
+    pieces: list[Any]
 
     def hold(self, value: Any) -> Any:
         """An argument that many calls share."""
