@@ -94,6 +94,7 @@ class Product(Tie):
         self.shape, self.axes, self.full, self.offset = mean.shape, axes, False, mean.linear.offset
         pairs = [sorted(pair, key=lambda side: side.terms[0].variable.name in second) for pair in mean.pairs]
         self.multiplied = [[{term.variable.name for term in side.terms} for side in pair] for pair in pairs]
+        self.added = {term.variable.name for term in mean.linear.terms}
         for number in range(2):
             terms = tuple(term for term in mean.linear.terms if (term.variable.name in second) == number)
             own = Linear(mean.shape, terms, self.offset).without_offset()[..., None]

@@ -10,14 +10,15 @@ variance of its linear part is exact, and that of the rest is summed over the ro
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any
 
 import numpy as np
 from scipy import linalg, sparse
 
-from fgdsl.arrays import Floats
+from fgdsl.arrays import Floats, first
+from fgdsl.errors import element
 from fgdsl.fitting import conjugate
 from fgdsl.fitting.curvature import Curvature, Link, Rows
 from fgdsl.fitting.products import Product
@@ -34,6 +35,8 @@ __all__ = ["Link", "Response", "Side"]
 
 PROBED_ROWS, MOST_PROBES = 1000, 32  # for each leader, over all draws
 UNIDENTIFIED = 0.1  # a share of the Gauss-Newton curvature, under which a direction is taken for a symmetry
+LEAST_SHARE = 0.02  # of a noise parameter's curvature; the draws cannot measure less
+WEAK, VAGUE = 4.0, 0.2  # a noise parameter is named if its variance grows so many times, and its log is then so wide
 MOST_LOADINGS, MOST_MOVES, BLOCK = 1 << 25, 1 << 27, 1 << 21  # entries
 FLOPS, FLOPS_PER_ROW = 2e10, 2e6  # that it may take
 MOST_TERMS, NEGLIGIBLE = 6, 1e-3  # of a series, whose squared error is counted in noise variances
@@ -50,12 +53,18 @@ class Side:
         self.sites = {port: run.site(port) for port in plan.ports}
         self.loadings: Floats | None = None
         self.response: Response | None = None  # on the leader
-        self.leads = False
+        self.leads, self.remarks = False, list[str]()
         self.opposed: list[list[set[str]]] = []  # variables whose product is far better known than they are
 
     def carried(self, is_carried: Callable[[str], bool]) -> Any:
         """The run that a later one goes on from, in which the two regions are independent again."""
         return self.run if any(all(any(map(is_carried, names)) for names in pair) for pair in self.opposed) else self
+
+    def loadings_of(self, names: Collection[str]) -> Any:
+        """Zero for its other variables, if it has any of these."""
+        variables = self.plan.form.variables
+        is_named = np.repeat([v.name in names for v in variables], [v.size for v in variables])
+        return self.loadings * is_named[:, None] if is_named.any() else self.loadings
 
     def site(self, port: Port) -> Site:
         return self.sites[port]
@@ -141,16 +150,34 @@ class Response:
         except (np.linalg.LinAlgError, ValueError):
             return False
         # A symmetry, such as a rotation of the factors, has no curvature. There the priors' own bounds the spread.
-        shares = np.maximum(shares, np.minimum(1 - shares * (1 / UNIDENTIFIED - 1), 1))
+        # A direction that mostly changes the noise is no symmetry: the data say little about it.
+        of_noise = np.sum(directions[len(shares) - (count - unknowns) :] ** 2, axis=0) > 0.5
+        bounded = np.minimum(1 - shares * (1 / UNIDENTIFIED - 1), 1)
+        shares = np.maximum(shares, np.where(of_noise, LEAST_SHARE, bounded))
         loadings = root @ (directions / np.sqrt(shares))
         leader.loadings, follower.loadings = loadings[:unknowns], follows @ loadings
         ends = unknowns + np.cumsum([len(each) for each in deviations], dtype=int)
         for (name, belief), deviation, end in zip(scales.items(), deviations, ends, strict=True):
             ratios = np.sum(loadings[end - len(deviation) : end] ** 2, axis=1) / deviation**2
-            beliefs[name] = belief.widened(np.maximum(ratios, 1).reshape(belief.shape))
-        tight = (link for link, rows in zip(links, self._products, strict=True) if not self._is_harmless(rows))
-        leader.opposed = follower.opposed = [pair for link in tight for pair in link.tie.multiplied]
+            ratios = np.maximum(np.minimum(ratios, deviation**-2), 1)
+            beliefs[name] = belief.widened(ratios.reshape(belief.shape))
+            if (is_weak := (ratios > WEAK) & (ratios * deviation**2 > VAGUE**2)).any():
+                leader.remarks.append(
+                    f"The data hardly tell {element(name, first(is_weak.reshape(belief.shape)))} from the spread of "
+                    'the factors: its belief may be far off. Check it with method="gibbs".'
+                )
+        pairs = (self._opposed(link.tie, rows) for link, rows in zip(links, self._products, strict=True))
+        leader.opposed = follower.opposed = [pair for own in pairs for pair in own]
         return True
+
+    def _opposed(self, tie: Product, rows: Curvature) -> Iterator[list[set[str]]]:
+        """The factors of a tight product; and an intercept with the factors across the cut that it makes up for."""
+        if not self._is_harmless(rows):
+            yield from tie.multiplied
+        for number, side in enumerate(self.sides):
+            added = tie.added.intersection(variable.name for variable in side.plan.form.variables)
+            if added and not self._is_harmless(rows, added):
+                yield from ([added, pair[1 - number]] for pair in tie.multiplied)
 
     def _steps(self, leaders: int, most: int) -> Floats:
         """Draws of the followers, less their mean."""
@@ -160,16 +187,16 @@ class Response:
         mean, drawn = sampler.mean(), sampler.sample(count, np.random.default_rng(0))
         return np.hstack([(drawn[v.name] - mean[v]).reshape(count, -1) for v in variables])
 
-    def _moves(self, rows: Rows, every: int = 1) -> Iterator[tuple[Floats, Floats]]:
-        """The loadings of the products through their followers and through their leaders."""
+    def _moves(self, rows: Rows, every: int = 1, only: Collection[str] = ()) -> Iterator[tuple[Floats, Floats]]:
+        """The loadings of the products through their followers and their leaders; on one side, `only` through some."""
         matrices = rows.by_followers[::every], rows.dotted(1, rows.f)[::every]
-        loadings: Any = self._follower.loadings, self._leader.loadings
+        loadings: Any = self._follower.loadings_of(only), self._leader.loadings_of(only)
         return zip(*map(_moved, matrices, loadings), strict=True)
 
-    def _is_harmless(self, rows: Curvature) -> bool:
+    def _is_harmless(self, rows: Curvature, only: Collection[str] = ()) -> bool:
         """Whether the observations stay about as predictable when the correlation of the factors is dropped."""
         every = 1 + rows.size // PROBED_ROWS
-        excess = np.concatenate([np.zeros(0), *(-2 * np.vecdot(f, g) for f, g in self._moves(rows, every))])
+        excess = np.concatenate([np.zeros(0), *(-2 * np.vecdot(f, g) for f, g in self._moves(rows, every, only))])
         precision, own = rows.precision[::every, 0], np.vecdot(rows.doubt, rows.g)[::every]
         return bool(np.sum(precision * excess / (1 + precision * own)) <= HARMLESS * np.count_nonzero(precision))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import fields, replace
 from typing import Any
@@ -22,14 +23,29 @@ BEND = 0.3  # how far a function may leave its tangent within one step, beside t
 NEAR = 1e-4  # deviations, over which a prediction's slope is taken
 HALVINGS = 60
 REACHES = (0.1, -0.1, 1.0, -1.0, 2.0, -2.0)  # of the starts, in pairs that lie opposite each other
+PROBE = 0.01  # deviations, over which the slope of the evidence is taken
+MOST_DRIFT, MOST_LONE_DRIFT = 0.5, 0.3  # in deviations; the latter where each row has an unknown of its own
+MOST_AVERAGED = 2000  # projections whose correlation is measured
+SLOW, MOST_LOST = 30, 2  # a climb into a funnel is given up after so many iterations; the search, after so many climbs
 
 
 class Curve:
-    """`function(u, *parameters)` for each turn of the plate, where u is a vector of projections."""
+    """`function(u, *parameters)` for each turn of the plate, where u is a vector of projections.
 
-    def __init__(self, u: Linear, plate: Shape, label: str, function: Callable[..., Any], *parameters: Any) -> None:
-        self.u, self.plate, self.label = u.broadcast((*plate, 1)), plate, label
-        self.query = gaussian.query(u.compact(1))
+    `funnel` is the statement, if in it a curve multiplies a plate of unknowns.
+    """
+
+    def __init__(
+        self, u: Linear, plate: Shape, label: str, function: Callable[..., Any], *parameters: Any, funnel: str = ""
+    ) -> None:
+        self.u, self.plate, self.label, self.funnel = u.broadcast((*plate, 1)), plate, label, funnel
+        self.query = gaussian.query(u.compact(1), vector=bool(funnel))
+        self.queries = [self.query]
+        if funnel and 0 < self.query.projection.size <= MOST_AVERAGED:
+            average: Any = self.query.projection
+            for length in average.shape[-2::-1]:
+                average = np.vecmat(np.full(length, 1 / length), average)
+            self.queries.append(gaussian.query(average))
         self._function, self._parameters = function, parameters
 
     def at(self, u: Floats) -> Floats:
@@ -41,6 +57,10 @@ class Curve:
         sizes = np.abs(u).reshape(-1, u.shape[-1]).max(axis=0, initial=0)
         steps = np.diag(STEP * np.where(sizes > 0, sizes, 1))
         return np.stack([(self.at(u + step) - self.at(u - step)) / (2 * step.max()) for step in steps], axis=-1)
+
+    def unknowns_in(self, column: int) -> int:
+        pairs = (np.broadcast_arrays(t.positions, t.coefficients) for t in self.query.projection[..., column].terms)
+        return sum(len(np.unique(positions[coefficients != 0])) for positions, coefficients in pairs)
 
     def is_defined(self, u: Floats) -> bool:
         return bool(np.isfinite(self.slopes(u)).all())
@@ -87,13 +107,23 @@ class Loop:
         self._options, self._is_blind = options, has_prior
         self._points: dict[Curve, Floats] = {}
         self._beliefs: dict[Curve, Any] = {}
+        self._regions: dict[Curve, Any] = {}
         self._noise: dict[Any, Floats] = {}
         self._log_evidence: dict[Curve, float] = {}
         self._rng = np.random.default_rng(options.rng)
+        self._funnel: Curve | None = None
+        self._lost = 0  # climbs that were given up
         self.converged, self.iterations = False, 0
 
     @property
     def approximations(self) -> list[str]:
+        """A funnel is refused only here, in a result, since a fit or a grid may pass through one."""
+        if self._funnel:
+            raise InferenceError(
+                f"in `{self._funnel.funnel}` a curve multiplies unknowns that have too few observations each, so the "
+                "tangent at the mode would be far off. Multiply by a Normal unknown, as in a[q] * z[p] with "
+                "`constrain a[q] > 0`, or put a scale in the spread, as in y[t] ~ Normal(0, var=exp(h[t]))."
+            )
         return [f"{curve.label} is replaced by its tangent at the mode." for curve in self._points]
 
     def tangent(self, curve: Curve) -> Linear:
@@ -106,6 +136,7 @@ class Loop:
 
     def update(self, curve: Curve, belief: Any, log_evidence: float) -> None:
         self._beliefs[curve], self._log_evidence[curve] = belief.marginal(curve.query), log_evidence
+        self._regions[curve] = belief
 
     def _jitter(self, variable: Any) -> Floats:
         return self._noise.setdefault(variable, self._rng.standard_normal(variable.shape))
@@ -125,12 +156,40 @@ class Loop:
                 self._points[curve] = mean + reach * scale * np.tanh(
                     curve.query.projection.without_offset().at(self._jitter)
                 )
-            if all(curve.is_defined(point) for curve, point in self._points.items()):
+            if self._lost < MOST_LOST and all(curve.is_defined(point) for curve, point in self._points.items()):
                 found.append((yield from self._climb()))
         if not found:
             raise InferenceError(f"{next(iter(centres)).label} is undefined near the prior mean; move the prior")
         self.converged, _, self.iterations, self._points = max(found, key=lambda each: (each[0], round(each[1], 3)))
         yield self
+        self._funnel = yield from self._find_funnel()
+
+    def _find_funnel(self) -> Generator[Loop, None, Curve | None]:
+        """A curve whose mean lies far from its mode. It follows a turn at the present points, and ends with one.
+
+        At the mode, the evidence changes with the points only through the volume of the posterior. That slope, times
+        the covariance, is how far the mean drifts.
+        """
+        found, evidence, beliefs = None, dict(self._log_evidence), dict(self._beliefs)
+        curves = [curve for curve in self._points if curve.funnel]
+        averages = {curve: self._regions[curve].marginal(curve.queries[-1]).var for curve in curves}
+        for curve in curves:
+            point, var, cov = self._points[curve], beliefs[curve].var, beliefs[curve].cov()
+            cov = var[..., None] * np.eye(point.shape[-1]) if cov is None else cov
+            counts = [curve.unknowns_in(column) for column in range(point.shape[-1])]
+            most = MOST_LONE_DRIFT if max(counts) >= math.prod(curve.plate) else MOST_DRIFT
+            for column, count in enumerate(counts):
+                if len(curve.queries) > 1 and count:  # correlated unknowns drift together, as fewer would
+                    count = min(count, var[..., column].mean() / max(averages[curve][column], 1e-300))
+                moved = point + PROBE * cov[..., column] / np.sqrt(var[..., column, None] + 1e-300)
+                if count and curve.is_defined(moved):
+                    self._points[curve] = moved
+                    yield self
+                    found = curve if abs(self._log_evidence[curve] - evidence[curve]) > most * PROBE * count else found
+            self._points[curve] = point
+        if curves:
+            yield self
+        return found
 
     def _climb(self) -> Generator[Loop, None, tuple[bool, float, int, dict[Curve, Floats]]]:
         """Gives whether it converged, the evidence, the iterations and the points."""
@@ -138,6 +197,9 @@ class Loop:
         while not converged and iterations < self._options.max_iterations:
             yield self
             iterations += 1
+            if iterations % SLOW == 0 and (yield from self._find_funnel()):
+                self._lost += 1
+                break
             steps = {curve: belief.mean - self._points[curve] for curve, belief in self._beliefs.items()}
             units = (np.sqrt(b.var) + 1e-2 * np.abs(b.mean).max(initial=0) + 1e-150 for b in self._beliefs.values())
             step = np.concatenate([(own / unit).ravel() for own, unit in zip(steps.values(), units, strict=True)])

@@ -64,7 +64,8 @@ class Result(Mapping[str, T], Generic[T]):
         self.ignored: list[str] = []
         self.params: dict[str, Any] = {}  # the learned inputs
         self.history: list[float] = []  # the objective of a fit, at the start and after each iteration
-        self.remarks: list[str] = []  # what a fit left collapsed or unused
+        # What a fit left collapsed, unused or in doubt.
+        self.remarks: list[str] = [remark for run in runs for remark in getattr(run, "remarks", ())]
         self.effective_sample_size: Array | None = None  # of a particle filter, at each step
 
     @property

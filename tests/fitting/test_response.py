@@ -123,3 +123,26 @@ def test_sites_that_a_discrete_region_couples(rows):
     logs = stats.bernoulli.logpmf(data["y"][:, None], positive).sum(axis=0) - np.sum(beta**2, axis=1) / 2
     np.testing.assert_allclose(post["beta"].var, moments(beta, logs)[1].diagonal(), rtol=0.1)
     np.testing.assert_allclose(post.sample(4000, query="beta")["beta"].var(axis=0), post["beta"].var, rtol=0.07)
+
+
+NOISY_COVARIATES = """a ~ Normal(0, sd=1000); b ~ Normal(zeros(3), sd=10); x[i] ~ Normal(centre * ones(3), var=1)
+seen[i] ~ Normal(x[i], var=1); y[i] ~ Normal(a + dot(b, x[i]), precision=tau)"""
+
+
+def noisy_covariates(centre, b):
+    rng = np.random.default_rng(0)
+    x = rng.normal(centre, size=(150, 3))
+    return {"seen": rng.normal(x), "y": rng.normal(1 + x @ b, 0.5), "centre": centre}
+
+
+def test_an_intercept_does_not_spread_predictions_from_uncentred_covariates():
+    post = fgdsl.parse(NOISY_COVARIATES).infer(noisy_covariates(50, [2, -1, 0.5]) | {"tau": 4})
+    b = post["b"].mean  # half of each covariate's variance is left
+    assert post.predict({"seen": [[51.0] * 3]})["y"].sd[0] == pytest.approx(np.sqrt(b @ b / 2 + 0.25), rel=0.05)
+
+
+@pytest.mark.parametrize("b, is_weak", [([6, -3, 1.5], True), ([0.2, -0.1, 0.1], False)])
+def test_a_noise_that_the_factors_hide_is_named(b, is_weak):
+    post = fgdsl.parse(NOISY_COVARIATES + "; tau ~ Gamma(shape=2, rate=1)").infer(noisy_covariates(0, b))
+    assert any("hardly tell tau" in remark for remark in post.remarks) == is_weak
+    assert (post["tau"].sd > 0.3 * post["tau"].mean) == is_weak

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from fgdsl.compiler.graph.projections import is_affine, projections
@@ -39,3 +40,18 @@ def with_tangents(relation: Relation, unknowns: Unknowns, on_chains: bool) -> Re
             *value.args[:place], marked(value.args[place], value.value == "Poisson"), *value.args[place + 1 :]
         )
     return replace(relation, value=value)
+
+
+def scaled_plates(expr: Expr, unknowns: Unknowns) -> Iterator[Expr]:
+    """The plates of unknowns that a curve of other unknowns scales, which makes the posterior a funnel."""
+    if is_affine(expr, unknowns):
+        return
+    factors: Sequence[Expr] = ()
+    if expr.op == "/" and not unknowns.is_known(expr.args[1]):
+        factors = expr.args[:1]
+    elif expr.op in ("*", "dot", "matvec", "vecmat") and not all(is_affine(arg, unknowns) for arg in expr.args):
+        factors = expr.args
+    for factor in (factor for factor in factors if is_affine(factor, unknowns)):
+        yield from (part for part in factor.parts(lambda part: part.variable in unknowns.real) if part.indices)
+    for arg in expr.args:
+        yield from scaled_plates(arg, unknowns)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from fgdsl.compiler.graph.projections import as_vector, projections
+from fgdsl.compiler.graph.tangents import scaled_plates
 from fgdsl.compiler.schedule.functions import function_of_u
 from fgdsl.compiler.schedule.printer import ATOM, Printer, quoted, tupled
 from fgdsl.compiler.semantics.expressions import Expr
@@ -27,7 +28,10 @@ class Curves:
         )
         function = function_of_u(printer, as_vector(body, parts), shape, name)
         u = ", ".join(printer.code(part, ATOM) + "[..., None]" * (not part.shape) for part in parts)
-        code = f"nonlinear.Curve(plates.join({u}), {tupled(shape)}, {quoted(expr.text)}, {function.arguments()})"
+        arguments = function.arguments()
+        if self.context.request.task != "most_probable" and list(scaled_plates(expr, self.context.unknowns)):
+            arguments += f", funnel={quoted(getattr(self.steps.heading, 'text', expr.text))}"
+        code = f"nonlinear.Curve(plates.join({u}), {tupled(shape)}, {quoted(expr.text)}, {arguments})"
         curve = self.steps.add(f"{name}_curve", code)
         self.curves[curve] = expr
         return self.steps.add(f"{name}_tangent", f"{self.turn}.tangent({curve})")
@@ -37,7 +41,7 @@ class Curves:
         own = [curve for curve, expr in self.curves.items() if expr.variables.intersection(variables)]
         for curve in own:
             self.steps.define((), f"{self.turn}.update({curve}, {belief}, {run}.log_evidence)", feeds=self.turn)
-        return [f"{curve}.query" for curve in own]
+        return [f"*{curve}.queries" for curve in own]
 
     def close(self, has_prior: bool) -> None:
         if self.curves:

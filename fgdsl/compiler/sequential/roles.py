@@ -10,6 +10,7 @@ from fgdsl.compiler.graph.bends import bends
 from fgdsl.compiler.graph.laws import law_of
 from fgdsl.compiler.graph.nodes import Node, Tie
 from fgdsl.compiler.graph.projections import is_affine, projections
+from fgdsl.compiler.graph.tangents import scaled_plates
 from fgdsl.compiler.graph.treatment import MOST_GRIDDED
 from fgdsl.compiler.graph.unknowns import Unknowns, find_unknowns
 from fgdsl.compiler.semantics.continuation import growth_of, lags_of
@@ -250,14 +251,25 @@ def _obstacle(unknowns: Unknowns) -> tuple[Relation, str] | None:
             return relation, "has noise that depends on a real unknown"
         if law and law.contains(is_step):
             return relation, "has a jump"
+        if law and _scaled_shocks(law, unknowns):
+            return relation, "scales noise by a curve of real unknowns"
     return None
+
+
+def _scaled_shocks(expr: Expr, unknowns: Unknowns) -> set[str]:
+    """The unknowns that are drawn afresh at each step, and that a curve multiplies here."""
+    view = replace(unknowns, latent=unknowns.real)
+    dependent = {r.name for r in unknowns.relations if r.kind != "~" or not view.is_known(r.value)}
+    names = (name for plate in scaled_plates(expr, view) for name in plate.variables & unknowns.real - dependent)
+    return {name for name in names if time_axis(unknowns.variables[name]) is not None}
 
 
 def _with_particles(method: Particles, why: str, unknowns: Unknowns, named: frozenset[str]) -> Roles:
     others = {r.name for r in statements(unknowns) if r.target and not normal_law(r, unknowns)}
     gaussian = unknowns.real - named - others
+    shocks = set().union(*(_scaled_shocks(r.value, unknowns) for r in statements(unknowns)))
     while needed := [name for r in statements(unknowns) for name in _needed_whole(r, unknowns, gaussian)]:
-        gaussian -= {min(needed, key=lambda name: time_axis(unknowns.variables[name]) is None)}
+        gaussian -= {min(needed, key=lambda name: (name in shocks, time_axis(unknowns.variables[name]) is None))}
     variables, relations = dict(unknowns.variables), [r for r in unknowns.relations if r not in statements(unknowns)]
     for relation in statements(unknowns):
         law = normal_law(relation, unknowns)
