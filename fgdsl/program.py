@@ -25,11 +25,11 @@ from fgdsl.compiler.semantics.signature import Signature
 from fgdsl.errors import ModelError
 from fgdsl.files.text import PathLike, write_text
 from fgdsl.online.sequel import Compile
-from fgdsl.origins import RunOrigin
+from fgdsl.origins.run import RunOrigin
+from fgdsl.origins.shared import partitioned, run_partitioned
 from fgdsl.partitions import pools
 from fgdsl.runtime.columns import Data
 from fgdsl.runtime.results import Posterior
-from fgdsl.shared_origin import partitioned, run_partitioned
 
 CACHED_PROGRAMS = 256
 MOST_STATES, FEWEST_STATES = 1024, 16  # the limit on an enumeration falls from one to the other as its sweeps cost more

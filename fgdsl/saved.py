@@ -12,7 +12,7 @@ from fgdsl.errors import Error
 from fgdsl.files.text import PathLike
 from fgdsl.online import storage
 from fgdsl.online.state import RECORDS, Legacy
-from fgdsl.origins import prediction
+from fgdsl.origins.run import prediction
 from fgdsl.program import program_for
 from fgdsl.runtime.axes import Along
 from fgdsl.runtime.beliefs import restored

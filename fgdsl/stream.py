@@ -25,7 +25,7 @@ from fgdsl.online.moments import Batch, arranged, bare
 from fgdsl.online.sequel import as_rows, unused
 from fgdsl.online.shortcut import Shortcuts
 from fgdsl.online.state import RECORDS, State, require_steps
-from fgdsl.origins import following, query_of
+from fgdsl.origins.run import following, query_of
 from fgdsl.program import Program, program_for
 from fgdsl.runtime.columns import Column, Data
 from fgdsl.runtime.options import Options

@@ -29,7 +29,6 @@ LAYERS = [
     "draws",
     "online",
     "origins",
-    "shared_origin",
     "program",
     "saved",
     "stream",

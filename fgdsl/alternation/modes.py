@@ -19,7 +19,7 @@ from fgdsl.regions.gaussian.mode import log_weight_at, means
 from fgdsl.regions.gaussian.plan import Plan
 from fgdsl.rules.messages import Site
 from fgdsl.runtime import ep
-from fgdsl.runtime.ep_sites import product
+from fgdsl.runtime.ep.sites import product
 from fgdsl.runtime.options import Options
 from fgdsl.runtime.results import Discrete, Mode, Posterior, chosen
 

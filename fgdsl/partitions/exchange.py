@@ -15,7 +15,7 @@ from fgdsl.fitting.sweep import State
 from fgdsl.partitions.pools import Task
 from fgdsl.partitions.sites import Site, Sites
 from fgdsl.partitions.visit import Order, Report, Share, Visit, visit
-from fgdsl.runtime.ep_steps import remaining_error
+from fgdsl.runtime.ep.steps import remaining_error
 from fgdsl.runtime.options import Options
 from fgdsl.tracing import Flow
 

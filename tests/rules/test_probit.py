@@ -12,7 +12,7 @@ from scipy.special import ndtr
 
 from fgdsl.rules import mixture, noise, probit, threshold
 from fgdsl.rules.messages import Many, Moments, Tilted
-from fgdsl.runtime.ep_sites import matched, product
+from fgdsl.runtime.ep.sites import matched, product
 
 MEANS = [-1000.0, -300.0, -38.0, -9.0, -4.4, -1.0, 0.0, 0.7, 4.4, 9.0, 38.0, 1000.0]
 VARIANCES = [10.0**power for power in range(-12, 13, 2)]

@@ -5,9 +5,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import expit, gammaln, log_ndtr, ndtr
 
 from fgdsl.errors import InferenceError
-from fgdsl.rules import interval, quadrature, quadrature_bend, quadrature_smooth
+from fgdsl.rules import interval, quadrature
 from fgdsl.rules.messages import Moments, Tilted
-from fgdsl.rules.quadrature_integrand import Integrand
+from fgdsl.rules.quadrature import bend, smooth
+from fgdsl.rules.quadrature.integrand import Integrand
 
 NODES, WEIGHTS = np.polynomial.legendre.leggauss(10)
 
@@ -263,11 +264,9 @@ def assert_passed_and_right(rule, belief, log_factor):
 
 @pytest.mark.parametrize("sd", [5, 300, 1e5])
 def test_a_link_under_a_vague_belief_needs_no_panels(sd):
-    assert_passed_and_right(quadrature_bend.bend_tilt, cavity(sd * np.array([-4, -0.3, 1, 4.4, 7]), sd**2), logit)
+    assert_passed_and_right(bend.bend_tilt, cavity(sd * np.array([-4, -0.3, 1, 4.4, 7]), sd**2), logit)
 
 
-@pytest.mark.parametrize(("rule", "sd"), list(zip(quadrature_smooth.HERMITES, [0.1, 0.35, 0.7], strict=True)))
+@pytest.mark.parametrize(("rule", "sd"), list(zip(smooth.HERMITES, [0.1, 0.35, 0.7], strict=True)))
 def test_each_hermite_rule_passes_a_link_at_its_own_width(rule, sd):
-    assert_passed_and_right(
-        lambda factor: quadrature_smooth.hermite_tilt(rule, factor, True), cavity([-2, 0.3], sd**2), logit
-    )
+    assert_passed_and_right(lambda factor: smooth.hermite_tilt(rule, factor, True), cavity([-2, 0.3], sd**2), logit)

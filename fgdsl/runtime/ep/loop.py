@@ -1,8 +1,4 @@
-"""Expectation propagation over the ports of a Gaussian plan.
-
-Generated code iterates over a `Loop`, and in each `Block` turns cavities into tilted moments. A long plate on the
-dense back end is swept block by block. Otherwise, and whenever that falters, all sites move at once.
-"""
+"""The loop that generated code iterates over. It chooses how to sweep, and reports on the outcome."""
 
 from __future__ import annotations
 
@@ -14,11 +10,10 @@ from fgdsl.regions.gaussian.belief import Improper
 from fgdsl.regions.gaussian.factors import Port
 from fgdsl.regions.gaussian.plan import Plan, Solution
 from fgdsl.rules.messages import Site
-from fgdsl.runtime import ep_blocks, ep_parallel
-from fgdsl.runtime.ep_ledger import Block, Ledger, Options
-from fgdsl.runtime.ep_sites import log_overlap
-
-__all__ = ["Block", "Loop", "Options"]
+from fgdsl.runtime.ep.blocks import sweep
+from fgdsl.runtime.ep.ledger import Block, Ledger, Options
+from fgdsl.runtime.ep.parallel import Sweeper
+from fgdsl.runtime.ep.sites import log_overlap
 
 
 class Loop:
@@ -38,10 +33,10 @@ class Loop:
                 if resumed := "sites" in self._memory:
                     ledger.sites = self._memory["sites"].copy()
                 if self._suits_blocks():
-                    belief = yield from ep_blocks.sweep(plan, ledger, resumed)
+                    belief = yield from sweep(plan, ledger, resumed)
                     self._memory["faltered"] = belief is None
                 if belief is None:
-                    belief = yield from ep_parallel.Sweeper(plan, ledger, self._blocks).sweep()
+                    belief = yield from Sweeper(plan, ledger, self._blocks).sweep()
                 self.belief, self._memory["sites"] = Solution(plan, belief), ledger.sites
                 self._memory["converged"] = ledger.converged
         except Improper:

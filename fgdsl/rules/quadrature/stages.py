@@ -1,10 +1,4 @@
-"""Any function of one Gaussian real, by quadrature that adapts to the tilted density.
-
-A row goes through rules of rising cost until one passes its own error check: ever more Gauss-Hermite points on
-the cavity, points round a lone bend, a uniform grid that follows the tilted density, and adaptive panels. Functions are
-called with u of shape (Q, m) and their parameters cut to the same m rows. `cuts`, (C, n) or (C, 1) in any order, mark
-known kinks, jumps and peaks.
-"""
+"""The order in which the rules are tried, and the rows that each is given."""
 
 from __future__ import annotations
 
@@ -16,11 +10,11 @@ import numpy as np
 
 from fgdsl.arrays import Floats, Mask
 from fgdsl.errors import InferenceError
-from fgdsl.rules import quadrature_smooth as smooth
 from fgdsl.rules.messages import Moments, Tilted
-from fgdsl.rules.quadrature_bend import bend_tilt
-from fgdsl.rules.quadrature_integrand import EPSILON, Integrand, filled
-from fgdsl.rules.quadrature_panels import FURTHEST, integrate
+from fgdsl.rules.quadrature import smooth
+from fgdsl.rules.quadrature.bend import bend_tilt
+from fgdsl.rules.quadrature.integrand import EPSILON, Integrand, filled
+from fgdsl.rules.quadrature.panels import FURTHEST, integrate
 
 POINTS = 56_000  # of a Hermite rule, at once
 CHUNK = 2048  # rows

@@ -10,7 +10,7 @@ from fgdsl.compiler.graph.partitioning import Partitioning
 from fgdsl.compiler.semantics.continuation import growth_of
 from fgdsl.errors import DataError, Error, InferenceError, ModelError
 from fgdsl.online.state import Legacy
-from fgdsl.origins import Runnable, RunOrigin
+from fgdsl.origins.run import Runnable, RunOrigin
 from fgdsl.partitions import pools
 from fgdsl.runtime.columns import Data
 from fgdsl.runtime.results import Posterior

@@ -14,9 +14,9 @@ from fgdsl.regions.gaussian.belief import Belief, Improper
 from fgdsl.regions.gaussian.dense.solver import DenseSolver
 from fgdsl.regions.gaussian.plan import Plan
 from fgdsl.rules.messages import Moments, Site
-from fgdsl.runtime.ep_ledger import Block, Ledger
-from fgdsl.runtime.ep_sites import deviation, is_finite, log_overlap, product, usable
-from fgdsl.runtime.ep_steps import Fallback, Mixer, remaining_error
+from fgdsl.runtime.ep.ledger import Block, Ledger
+from fgdsl.runtime.ep.sites import deviation, is_finite, log_overlap, product, usable
+from fgdsl.runtime.ep.steps import Fallback, Mixer, remaining_error
 
 ROWS = 16384  # handed to the rules at a time
 SHORT_STEP = 1.0  # deviations; over such steps the iteration is nearly linear

@@ -9,8 +9,8 @@ from __future__ import annotations
 import numpy as np
 
 from fgdsl.arrays import Floats, Mask
-from fgdsl.rules.quadrature_integrand import Integrand
-from fgdsl.rules.quadrature_smooth import REACH, grid_rule
+from fgdsl.rules.quadrature.integrand import Integrand
+from fgdsl.rules.quadrature.smooth import REACH, grid_rule
 from fgdsl.rules.threshold import LOG_ROOT_TWO_PI
 
 WIDE = 4.0  # the deviation from which a cavity is too wide for a uniform grid to resolve a link

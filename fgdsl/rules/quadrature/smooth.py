@@ -11,7 +11,7 @@ import numpy as np
 from numpy.polynomial import hermite_e, polynomial
 
 from fgdsl.arrays import Floats, Mask
-from fgdsl.rules.quadrature_integrand import EPSILON, PINPOINT, Integrand, filled
+from fgdsl.rules.quadrature.integrand import EPSILON, PINPOINT, Integrand, filled
 from fgdsl.rules.threshold import LOG_ROOT_TWO_PI
 
 

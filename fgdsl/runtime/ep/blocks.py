@@ -21,10 +21,10 @@ from fgdsl.regions.gaussian.dense.solver import divided
 from fgdsl.regions.gaussian.factors import Port
 from fgdsl.regions.gaussian.plan import Plan
 from fgdsl.rules.messages import Moments, Site
-from fgdsl.runtime.ep_ledger import Block, Ledger
-from fgdsl.runtime.ep_parallel import Sweeper
-from fgdsl.runtime.ep_sites import matched, usable
-from fgdsl.runtime.ep_steps import remaining_error
+from fgdsl.runtime.ep.ledger import Block, Ledger
+from fgdsl.runtime.ep.parallel import Sweeper
+from fgdsl.runtime.ep.sites import matched, usable
+from fgdsl.runtime.ep.steps import remaining_error
 
 VISIT_ROWS = 2 * BLOCK_ROWS
 FIRST_ROWS = 12  # per unknown, at least, in the smallest sample

@@ -15,7 +15,7 @@ from fgdsl.regions.gaussian.dense import rows as dense_rows
 from fgdsl.regions.gaussian.factors import Port
 from fgdsl.regions.gaussian.plan import Limits
 from fgdsl.rules.messages import Many, Moments, Site, Tilted
-from fgdsl.runtime.ep_sites import matched
+from fgdsl.runtime.ep.sites import matched
 
 WEAK = 1e-6  # the precision that the starting sites share, where there is no proper belief without them
 

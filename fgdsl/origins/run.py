@@ -1,4 +1,4 @@
-"""What stands behind a posterior, by which it draws and predicts."""
+"""The origin of a posterior that a program gave, and the predictions that go on from it."""
 
 from __future__ import annotations
 
@@ -18,9 +18,9 @@ from fgdsl.compiler.semantics.request import Request
 from fgdsl.errors import Error
 from fgdsl.fitting.mixing import leaves, mixture
 from fgdsl.online import sequel
-from fgdsl.online.forecast import forecast
 from fgdsl.online.sequel import Compile
 from fgdsl.online.state import Legacy, State, state_after
+from fgdsl.origins.forecast import forecast
 from fgdsl.runtime.columns import Data
 from fgdsl.runtime.interface import Interface
 from fgdsl.runtime.options import Options
