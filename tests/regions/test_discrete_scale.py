@@ -12,6 +12,7 @@ from scipy.stats import binom
 
 from fgdsl.errors import InferenceError
 from fgdsl.regions import discrete
+from fgdsl.regions.discrete.junction import elimination
 
 NO = -np.inf
 
@@ -235,3 +236,14 @@ def test_draws_of_a_long_chain_have_the_expected_counts(backend):
     counts = np.bincount((4 * paths[:, :-1] + paths[:, 1:]).ravel(), minlength=16).reshape(4, 4)
     assert_allclose(counts / 100, belief.counts(step), atol=15)
     assert belief.sample(0, rng)["s"].shape == (0, *s.shape)
+
+
+def test_chains_tangled_by_a_shuffle_are_given_up_on_a_sample(monkeypatch):
+    tried, order = [], elimination._order
+    monkeypatch.setattr(elimination, "_order", lambda *given: tried.append(len(given[2])) or order(*given))
+    rng, steps = np.random.default_rng(0), 30_000
+    a, b = (discrete.variable(name, (steps,), np.arange(3)) for name in "ab")
+    pairs = [(a[:-1], a[1:]), (b[:-1], b[1:]), (a, b[rng.permutation(steps)])]
+    plan = discrete.plan(*(discrete.table(rng.normal(size=(3, 3, 1)), *pair, label="link") for pair in pairs))
+    assert plan.backend == "loopy"
+    assert max(tried) == 2 * steps // 8

@@ -46,7 +46,8 @@ class Cliques(NamedTuple):
 def by_elimination(form: Form, sizes: Integers, budget: float, repeats: int) -> Cliques:
     """One clique for each node. Nodes whose size is given as 1 are left out of the others' cliques."""
     factors = _factors(form)
-    order = best_order(factors.starts, factors.nodes, sizes, budget, repeats)
+    along = np.concatenate([np.arange(1, run.length + 1) / run.length for run in form.runs])
+    order = best_order(factors.starts, factors.nodes, sizes, along, budget, repeats)
     if order is None:
         raise Unsuitable
     count = len(sizes)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fgdsl.arrays import Array, Integers
+from fgdsl.arrays import Array, Floats, Integers, Mask
 from fgdsl.kernels import borrowing, nested, short_loops
 
 # Which node goes next: the smallest separator; the same among the nodes next to those gone; the fewest new edges.
@@ -36,11 +36,18 @@ class Graph(NamedTuple):
     queue: Array  # the first node of each score; the last entry is a lower bound on the scores
 
 
-def best_order(starts: Integers, nodes: Integers, sizes: Integers, budget: float, repeats: int) -> Order | None:
-    """The cheapest order found within `budget`, searching harder when the answer will be used for more work."""
+def best_order(
+    starts: Integers, nodes: Integers, sizes: Integers, along: Floats, budget: float, repeats: int
+) -> Order | None:
+    """The cheapest order found within `budget`, searching harder when the answer will be used for more work.
+
+    `along` is each node's place in its variable, from 0 to 1. The part that is tried first holds the start of each.
+    """
     best, count = None, len(sizes)
-    if count > SAMPLED and len(nodes) and best_order(*_first_nodes(starts, nodes, sizes), budget, 0) is None:
-        return None
+    if count > SAMPLED and len(nodes):
+        part = along <= 1 / 8
+        if best_order(*_restricted(starts, nodes, part), sizes[part], 8 * along[part], budget, 0) is None:
+            return None
     for rule, effort in ((SMALLEST, 0), (SWEEP, 100), (FEWEST, 2000)):
         if best is not None and best.work * repeats < effort * count:
             break
@@ -50,11 +57,11 @@ def best_order(starts: Integers, nodes: Integers, sizes: Integers, budget: float
     return best
 
 
-def _first_nodes(starts: Integers, nodes: Integers, sizes: Integers) -> tuple[Integers, Integers, Integers]:
-    """The same graph, restricted to its first eighth."""
-    kept = np.flatnonzero(nodes < len(sizes) // 8)
+def _restricted(starts: Integers, nodes: Integers, part: Mask) -> tuple[Integers, Integers]:
+    """The same factors on a part of the nodes, which are numbered afresh."""
+    kept = np.flatnonzero(part[nodes])
     factor = np.searchsorted(starts, kept, side="right")
-    return np.flatnonzero(np.diff(factor, prepend=-1, append=-1)), nodes[kept], sizes[: len(sizes) // 8]
+    return np.flatnonzero(np.diff(factor, prepend=-1, append=-1)), (np.cumsum(part) - 1)[nodes[kept]]
 
 
 def _order(starts: Integers, nodes: Integers, sizes: Integers, rule: int, budget: float) -> Order | None:
