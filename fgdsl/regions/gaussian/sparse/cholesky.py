@@ -12,7 +12,7 @@ from scipy.linalg import cho_solve, lapack
 
 from fgdsl.arrays import Array, Floats, Mask
 from fgdsl.caching import cached_property
-from fgdsl.kernels import kernel
+from fgdsl.kernels import borrowing, fused, kernel, nested
 from fgdsl.regions.gaussian.sparse.equalities import Matrix
 from fgdsl.regions.gaussian.sparse.rows import unpacked
 
@@ -71,6 +71,11 @@ class Cholesky:
         result = np.empty(rows.shape[0])
         _variances(*unpacked(rows), *self.pattern, self._lower, self._inverse_pivots, *self._selected, result)
         return result
+
+    def blocks(self, rows: Matrix, length: int) -> Floats | None:
+        """R·Q⁻¹·Rᵀ for each `length` rows, if the selected inverse holds it all."""
+        blocks = np.empty((rows.shape[0] // length, length, length))
+        return blocks if _blocks(*unpacked(rows), *self.pattern, *self._selected, blocks) else None
 
     @cached_property
     def _selected(self) -> tuple[Floats, Floats, Floats]:
@@ -260,25 +265,65 @@ def _variances(
                 result[n] = total
 
 
-@kernel
+@borrowing
+def _blocks(
+    query_starts: Array,
+    query_columns: Array,
+    coefficients: Floats,
+    starts: Array,
+    rows: Array,
+    below: Floats,
+    diagonal: Floats,
+    tail: Floats,
+    blocks: Floats,
+) -> bool:
+    """Stops with False at an entry outside the pattern, or at a variance that cancels."""
+    length = blocks.shape[1]
+    for n in range(len(blocks)):
+        for a in range(length):
+            for b in range(a + 1):
+                total, squares = 0.0, 0.0
+                for one in range(query_starts[n * length + a], query_starts[n * length + a + 1]):
+                    for other in range(query_starts[n * length + b], query_starts[n * length + b + 1]):
+                        term = _entry(query_columns[one], query_columns[other], starts, rows, below, diagonal, tail)
+                        term *= coefficients[one] * coefficients[other]
+                        total += term
+                        squares += term if one == other else 0.0
+                if np.isnan(total) or (a == b and total < CANCELLED * squares):
+                    return False
+                blocks[n, a, b] = blocks[n, b, a] = total
+    return True
+
+
+@nested
 def _quadratic(
     support: Array, work: Floats, starts: Array, rows: Array, below: Floats, diagonal: Floats, tail: Floats
 ) -> float:
     """work·Σ·work over the support, or NaN if that cancels or needs an entry outside the pattern."""
-    head, squares, crossed = len(diagonal), 0.0, 0.0
+    squares, crossed = 0.0, 0.0
     for a in range(len(support)):
         i = support[a]
-        squares += work[i] ** 2 * (diagonal[i] if i < head else tail[i - head, i - head])
-        for b in range(len(support)):
-            k = support[b]
-            if k > i >= head:
-                crossed += work[i] * work[k] * tail[i - head, k - head]
-            elif k > i:
-                low, high = np.int64(starts[i]), np.int64(starts[i + 1])
-                while high - low > 1:
-                    middle = (low + high) >> 1
-                    low, high = (middle, high) if rows[middle] <= k else (low, middle)
-                if low == high or rows[low] != k:
-                    return np.nan
-                crossed += work[i] * work[k] * below[low]
+        squares += work[i] ** 2 * _entry(i, i, starts, rows, below, diagonal, tail)
+        for b in range(a):
+            crossed += work[i] * work[support[b]] * _entry(i, support[b], starts, rows, below, diagonal, tail)
+            if np.isnan(crossed):
+                return np.nan
     return squares + 2 * crossed if squares + 2 * crossed >= CANCELLED * squares else np.nan
+
+
+@fused
+def _entry(one: int, other: int, starts: Array, rows: Array, below: Floats, diagonal: Floats, tail: Floats) -> float:
+    """Of the selected inverse, or NaN outside the pattern."""
+    head, i, k = len(diagonal), np.int64(min(one, other)), np.int64(max(one, other))
+    if i >= head:
+        return tail[i - head, k - head]
+    if i == k:
+        return diagonal[i]
+    low, last = np.int64(starts[i]), np.int64(starts[i + 1]) - 1
+    if low > last or not rows[low] <= k <= rows[last]:
+        return np.nan
+    low, high = max(low, last - (rows[last] - k)), min(last, low + (k - rows[low])) + 1  # rows rise by at least 1
+    while high - low > 1 and rows[low] != k:
+        middle = (low + high) >> 1
+        low, high = (middle, high) if rows[middle] <= k else (low, middle)
+    return below[low] if rows[low] == k else np.nan

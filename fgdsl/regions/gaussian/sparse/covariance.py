@@ -77,6 +77,11 @@ class Covariance:
             result[doubtful[block]] = np.abs(self.weights @ (self.rows @ responses) ** 2)
         return result
 
+    def blocks(self, queries: Matrix, length: int) -> Floats | None:
+        """The covariance of each `length` queries, where it can be read off the factor."""
+        bordered = self._removed.size or self._added.size
+        return None if bordered else self._factor.blocks(queries, length)
+
     def responses(self, queries: Matrix) -> Iterator[tuple[slice, Floats]]:
         """Σ · queriesᵀ, a block of columns at a time."""
         width = max(1, BLOCK_ENTRIES // max(1, sum(self.rows.shape)))

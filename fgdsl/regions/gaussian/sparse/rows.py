@@ -90,9 +90,9 @@ def lower(form: Form) -> Rows:
 
 
 def gram(matrix: Matrix, weights: Floats) -> Matrix:
-    """matrixᵀ · diag(weights) · matrix."""
+    """matrixᵀ · diag(weights) · matrix. A last transposition sorts its rows, in linear time."""
     data = matrix.data * np.repeat(weights, np.diff(matrix.indptr))
-    return matrix.T.tocsr() @ sparse.csr_array((data, matrix.indices, matrix.indptr), shape=matrix.shape)
+    return (matrix.T.tocsr() @ sparse.csr_array((data, matrix.indices, matrix.indptr), shape=matrix.shape)).T.tocsr()
 
 
 def unpacked(matrix: Matrix) -> tuple[Array, Array, Floats]:

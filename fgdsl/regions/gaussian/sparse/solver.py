@@ -33,6 +33,7 @@ SUBSTITUTION = 5000.0  # per coefficient of a noiseless definition
 DECORRELATION = 100.0  # per cubed dimension of a noise covariance
 
 DOMINANT = 1e-9  # a cavity with a smaller share of the marginal's precision cannot be had by subtraction
+SHORT = 8  # coefficients in a row, up to which looking up every pair is cheap
 CALL = 5000  # what one more call costs, in unknowns solved for
 
 
@@ -207,7 +208,16 @@ class SparseBelief:
         return sums
 
     def _blocks(self, rows: Matrix, var: Floats) -> Floats:
-        """The covariance along the last axis: by solves for a few long vectors, else from variances of sums."""
+        """The covariance along the last axis: from the selected inverse where that holds it."""
+        length = var.shape[-1]
+        blocks = self._covariance.blocks(rows, length) if 0 < rows.nnz <= SHORT * var.size else None
+        if blocks is None:
+            blocks = self._solved_blocks(rows, var)
+        blocks[:, np.arange(length), np.arange(length)] = var.reshape(blocks.shape[:2])
+        return blocks.reshape(*var.shape, length)
+
+    def _solved_blocks(self, rows: Matrix, var: Floats) -> Floats:
+        """By solves for a few long vectors, else from variances of sums."""
         length = var.shape[-1]
         deviations = np.sqrt(var).reshape(math.prod(var.shape[:-1]), length)
         blocks = np.zeros((len(deviations), length, length))
@@ -223,5 +233,4 @@ class SparseBelief:
             for a, b in zip(*np.triu_indices(length, 1), strict=True):
                 correlation = self._covariance.variances(standard[a::length] + standard[b::length]) / 2 - 1
                 blocks[:, a, b] = blocks[:, b, a] = correlation * deviations[:, a] * deviations[:, b]
-        blocks[:, np.arange(length), np.arange(length)] = var.reshape(deviations.shape)
-        return blocks.reshape(*var.shape, length)
+        return blocks
