@@ -20,7 +20,6 @@ from fgdsl.regions.gaussian.chain.batches import ASK, DEFINE, OBSERVE, SITE, Bat
 from fgdsl.regions.gaussian.chain.covariance import LOSS, State
 from fgdsl.regions.gaussian.chain.root_smoother import Results
 from fgdsl.regions.gaussian.chain.schedule import Operations, Slots
-from fgdsl.regions.gaussian.vectors import LANES
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -68,7 +67,7 @@ class Passes:
         self._layouts, self._batch = schedule.layouts(batches), operations.batch
         self._plan = self._layouts, operations.batch, operations.links, slots.slot, schedule.numbers(batches)
         self._width, self._tapes, self._results = slots.width, tapes, results
-        self._rows = sum(len(batch) * batch.rows for batch in batches if batch.kind >= OBSERVE)
+        self._written = np.array([covariance.tape_length(batch.kind, batch.rows, slots.width) for batch in batches])
 
     def run(self, sequence: Array, means: Floats, loadings: Floats) -> Continuation | None:
         """Go on from the held elements `means + loadings @ (standard normal sources)`. None if too much cancels."""
@@ -135,8 +134,7 @@ class Passes:
         return state
 
     def _forward(self, sequence: Array, start: State, name: str) -> _Filtered:
-        rows = min(self._rows, len(sequence) * int(self._layouts["rows"].max()))
-        state, tape = self._state(start), self._tapes(name, rows * (self._width + 2 * LANES))
+        state, tape = self._state(start), self._tapes(name, int(self._written.take(self._batch.take(sequence)).sum()))
         log_normaliser, written = covariance.forward(sequence, *self._plan, tape, *state.memory, *self._results)
         if written < 0 or not math.isfinite(log_normaliser):
             raise _Cancelled

@@ -43,9 +43,18 @@ class _Work(NamedTuple):
     targets: Pointer
 
 
+def tape_length(kind: int, rows: int, width: int) -> int:
+    """The most that `forward` writes for one operation."""
+    return 0 if kind < OBSERVE else rows * (_padded(width) + LANES * (kind != ASK))
+
+
+def _padded(width: int) -> int:
+    return max(width, 1) + LANES - 1 & -LANES
+
+
 def new_state(width: int, longest: int) -> State:
     """Zeros for `width` elements, with room for operations that read up to `longest`."""
-    count, width = width, max(width, 1) + LANES - 1 & -LANES
+    count, width = width, _padded(width)
     stride, longest = width + LANES, max(width, longest) + 16  # so that two threads share no cache line
     floats = aligned((3 * width + 8) * stride + 2 * longest)
     floats[:] = 0
