@@ -17,6 +17,7 @@ Shape = tuple[int, ...]
 
 MEMORY_LIMIT = 4 << 30  # bytes; a plan that would allocate more is never chosen
 SMALL = 2000  # entries
+EPSILON = float(np.finfo(float).eps)
 
 
 @cache
@@ -26,6 +27,14 @@ def keep_freed_memory() -> None:
     Faulting their pages in again would take up to a third of a sweep.
     """
     np.empty(31 << 20, np.uint8)
+
+
+def aligned(*shape: int, zeroed: bool = False) -> Floats:
+    """Floats that start a cache line, so that vectors straddle none, and that share none with another thread."""
+    size = math.prod(shape)
+    room = (np.zeros if zeroed else np.empty)(size + 24)
+    start = 8 + -room.ctypes.data % 64 // 8
+    return room[start : start + size].reshape(shape)
 
 
 def first(mask: Mask) -> Shape:

@@ -24,7 +24,7 @@ from fgdsl.runtime.axes import Lengths
 from fgdsl.runtime.columns import Data
 from fgdsl.runtime.forward import Drawn, Draws
 from fgdsl.runtime.interface import Interface
-from fgdsl.runtime.options import Options
+from fgdsl.runtime.options import generator
 from fgdsl.runtime.results import Discrete, Posterior
 
 
@@ -40,15 +40,14 @@ def sample(
 ) -> dict[str, Array]:
     """Regions and parameters come first, then what node rules gave, and last what no evidence depends on."""
     require_count(count)
-    rng = np.random.default_rng(Options().but({"rng": rng}).rng)
+    rng = generator({"rng": rng})
     if request.task == "filter":
         raise Error("filtered beliefs have no joint distribution; use infer")
     if 8 * count * sum(posterior[name].mean.size for name in wanted) > MEMORY_LIMIT:
         raise Error(f"{count:,} draws of {', '.join(wanted)} are too many for memory; name fewer with query=")
     if posterior.draws.keys() >= set(wanted):
-        chosen = rng.permutation(np.arange(max(count, size := len(np.concatenate(posterior.draws[wanted[0]])))) % size)[
-            :count
-        ]
+        size = len(np.concatenate(posterior.draws[wanted[0]]))
+        chosen = rng.permutation(np.arange(max(count, size)) % size)[:count]
         return {name: np.concatenate(posterior.draws[name])[chosen] for name in wanted}
 
     data = data.including(posterior.params) if posterior.params else data

@@ -1,25 +1,16 @@
-"""How Numba kernels are compiled and run on several threads. Importing this module imports Numba."""
+"""How Numba kernels are compiled. Importing this module imports Numba."""
 
 from __future__ import annotations
 
 import gc
-import os
 import sys
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import cache
-from itertools import pairwise
-from typing import Any, TypeVar
+from typing import Any
 
 import numba
 from numba.core import codegen, compiler, event
 from numba.extending import intrinsic
-
-T = TypeVar("T")
-U = TypeVar("U")
-
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class _Notice(event.Listener):
@@ -114,23 +105,3 @@ def _collector_paused() -> Iterator[None]:
     finally:
         if enabled:
             gc.enable()
-
-
-@cache
-def _pool(process: int) -> ThreadPoolExecutor:
-    """One pool per process, since threads do not survive a fork."""
-    return ThreadPoolExecutor(CORES)
-
-
-def both(one: Callable[[], T], other: Callable[[], U]) -> tuple[T, U]:
-    """Run two jobs at once."""
-    pending = _pool(os.getpid()).submit(other)
-    return one(), pending.result()
-
-
-def split(job: Callable[[int, int], T], count: int) -> list[T]:
-    """Run `job(start, stop)` over `range(count)`, one stretch per core."""
-    parts = max(1, min(CORES, count))
-    own, *others = pairwise(count * part // parts for part in range(parts + 1))
-    pending = [_pool(os.getpid()).submit(job, *stretch) for stretch in others]
-    return [job(*own), *(future.result() for future in pending)]

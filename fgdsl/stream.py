@@ -21,14 +21,14 @@ from fgdsl.files.text import PathLike
 from fgdsl.fitting.mixing import leaves
 from fgdsl.message_types import Mixture, Particles
 from fgdsl.online import storage
+from fgdsl.online.appending import as_rows, unused
 from fgdsl.online.moments import Batch, arranged, bare
-from fgdsl.online.sequel import as_rows, unused
 from fgdsl.online.shortcut import Shortcuts
 from fgdsl.online.state import RECORDS, State, require_steps
-from fgdsl.origins.run import following, query_of
+from fgdsl.origins.run import following
 from fgdsl.program import Program, program_for
 from fgdsl.runtime.columns import Column, Data
-from fgdsl.runtime.options import Options
+from fgdsl.runtime.options import Options, query_of
 from fgdsl.runtime.results import Posterior
 
 _OPTIONS = ("tol", "max_iterations", "damping", "ep", "rng", "progress")

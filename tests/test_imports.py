@@ -10,6 +10,7 @@ LAYERS = [
     "errors",
     "caching",
     "arrays",
+    "threads",
     "kernels",
     "tracing",
     "rules",

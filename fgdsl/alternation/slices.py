@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Generator, Iterator, Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from fgdsl.alternation.pinning import PointLoop
 from fgdsl.arrays import Floats
+from fgdsl.caching import cached_property
 from fgdsl.regions.gaussian.belief import Improper
 from fgdsl.regions.gaussian.draws import AtPoint, Sampler, Values
 from fgdsl.regions.gaussian.factors import Port

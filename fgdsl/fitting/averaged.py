@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from functools import cached_property
 
+from fgdsl.caching import cached_property
 from fgdsl.fitting import points
 from fgdsl.fitting.optimiser import Trial
 from fgdsl.fitting.sweep import State

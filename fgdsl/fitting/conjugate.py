@@ -5,7 +5,7 @@ A belief is proportional to exp(Σ message · statistic), over the statistics fo
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -56,9 +56,6 @@ class Belief:
         if not np.all((values > 0) & (values < np.inf)):
             raise InferenceError(f"the posterior of {self.name} is improper")
         return values
-
-
-Family = Callable[[Messages], Belief]
 
 
 class Beta(Belief):
@@ -123,7 +120,7 @@ class Gamma(Scale):
         return special.gammaincinv(self.a, uniforms) / self.rate
 
 
-class Positive(Scale):
+class TiltedGamma(Scale):
     """A Gamma variable that is also used as a variance or a deviation, by quadrature. Its log is log-concave."""
 
     _STEPS = 3 * np.sinh(np.linspace(-3.5, 3.5, 141))  # in deviations from the mode

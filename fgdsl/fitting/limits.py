@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from fgdsl.arrays import Floats, Mask, first
+from fgdsl.caching import cached_property
 from fgdsl.errors import element
 from fgdsl.fitting import points
 from fgdsl.fitting.optimiser import Evaluate, Trial

@@ -6,15 +6,15 @@ import math
 from collections.abc import Hashable, Set
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fgdsl.arrays import Array
+from fgdsl.caching import cached_property
 from fgdsl.compiler.semantics.names import Names
 from fgdsl.errors import Error
-from fgdsl.online import sequel
+from fgdsl.online.appending import appended
 from fgdsl.online.clock import Clock
 from fgdsl.online.state import State
 from fgdsl.runtime.axes import Along
@@ -128,7 +128,7 @@ def arranged(names: Names, now: Moment, data: Data) -> Batch | None:
     try:
         if any(data[name].values.size > MOST_NUMBERS for name in data.names if name in state.along):
             return None
-        new, assembled, moved = sequel.appended(names, state, data)
+        new, assembled, moved = appended(names, state, data)
         given = {name: new[name] for name in new.names if name in state.along or name in names.indices}
     except Error:
         return None

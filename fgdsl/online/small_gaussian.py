@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from fgdsl.arrays import Floats, Integers
+from fgdsl.arrays import EPSILON, Floats, Integers
 from fgdsl.kernels import kernel
 from fgdsl.online.blocks import GaussianBlock
 from fgdsl.online.residual import Fill, Unfit
@@ -29,7 +29,6 @@ MOST_WORK = 3_000_000  # multiplications, beyond which a whole run is as quick
 VALUE, OFFSET, NOISE = range(3)  # the table's columns; the weights follow the noise
 REDUNDANT = 1e-11  # an observation with less of its terms' variance left needs the care of a whole run
 ROUNDING = 1e-26  # of a variance, relative to the squares of the terms that it came from
-EPSILON = float(np.finfo(float).eps)
 
 
 class Region:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,15 +18,16 @@ from fgdsl.compiler.semantics.request import Sequel
 from fgdsl.compiler.semantics.signature import signature_of
 from fgdsl.compiler.semantics.statements import type_model
 from fgdsl.errors import Error, ModelError
+from fgdsl.online.appending import appended, axes_after, within_batch
 from fgdsl.online.chains import affordable
-from fgdsl.online.sequel import appended, axes_after, cut, refuse_growth, within_batch
+from fgdsl.online.sequel import cut, refuse_growth
 from fgdsl.online.state import Legacy, State
 from fgdsl.regions.ending import Ending
 from fgdsl.runtime import sampling
 from fgdsl.runtime.axes import Lengths
 from fgdsl.runtime.columns import Data
 from fgdsl.runtime.forward import Drawn, Draws
-from fgdsl.runtime.options import Options
+from fgdsl.runtime.options import generator
 from fgdsl.runtime.results import Posterior
 
 FEWEST_DRAWS = 16  # at a node of a grid
@@ -48,27 +49,21 @@ def forecast(
         return None
     axes = {name: {dim.root.name for dim in model.variables[name].dims} for name in block.names}
     static = frozenset(name for name in axes if growth.time not in axes[name] and not model.variables[name].observed)
-    interface, carried = (
-        copy.copy(draws.simulation(names, signature, query, static, sequel)),
-        set().union(*axes.values()),
-    )
+    interface = copy.copy(draws.simulation(names, signature, query, static, sequel))
+    carried = set().union(*axes.values())
     interface.axes = axes_after(interface, state, data, new, carried)
     with within_batch(state):
         arrays, lengths = interface.bind(data)
     refuse_growth([axis for axis in sorted(state.kept.keys() & carried) if lengths.of(axis) != state.kept[axis].length])
     size = sum(math.prod(lengths.of(dim.root.name) for dim in each.dims) for each in model.variables.values())
     future = Future(block.ending, interface.function, arrays, lengths, size)
-    drawn = future.drawn(max(round(share * affordable(size)), FEWEST_DRAWS), _generator(options))
+    drawn = future.drawn(max(round(share * affordable(size)), FEWEST_DRAWS), generator(options))
     beliefs = {name: sampling.belief_from(each) for name, each in drawn.items()}
     for axis, (_, along) in moved.items():
         beliefs = {name: cut(each, growth.window_of(axis), along) for name, each in beliefs.items()}
     predicted = Posterior(beliefs, 0.0, notes=[f"Predicted by {affordable(size):,} draws that go on from the fit."])
     predicted.lengths, predicted.origin = lengths, future
     return predicted
-
-
-def _generator(options: Mapping[str, Any]) -> np.random.Generator:
-    return np.random.default_rng(Options().but(dict(options)).rng)
 
 
 @dataclass
@@ -87,11 +82,11 @@ class Future:
         with np.errstate(all="ignore"):
             return self.function(*self.arrays, self.lengths, _Continued(count, rng, self.ending))
 
-    def sample(self, posterior: Posterior, count: int, rng: Any, query: Any) -> dict[str, Array]:
+    def sample(self, posterior: Posterior, count: int, rng: Any, query: Sequence[str] | None) -> dict[str, Array]:
         draws.require_count(count)
-        wanted = list(posterior) if query is None else [query] if isinstance(query, str) else list(query)
+        wanted = list(posterior if query is None else query)
         shapes = {name: posterior[name].shape for name in wanted}
-        drawn = self.drawn(count, _generator({"rng": rng}))
+        drawn = self.drawn(count, generator({"rng": rng}))
         return {name: draws.without_window(drawn[name].named(), shape) for name, shape in shapes.items()}
 
     def predict(self, posterior: Posterior, data: Any, options: dict[str, Any]) -> Posterior:

@@ -17,13 +17,13 @@ from fgdsl.compiler.semantics.names import Names
 from fgdsl.compiler.semantics.request import Request
 from fgdsl.errors import Error
 from fgdsl.fitting.mixing import leaves, mixture
-from fgdsl.online import sequel
-from fgdsl.online.sequel import Compile
+from fgdsl.online.appending import unused
+from fgdsl.online.sequel import Compile, go_on
 from fgdsl.online.state import Legacy, State, state_after
 from fgdsl.origins.forecast import forecast
 from fgdsl.runtime.columns import Data
 from fgdsl.runtime.interface import Interface
-from fgdsl.runtime.options import Options
+from fgdsl.runtime.options import generator, query_of
 from fgdsl.runtime.results import Posterior
 
 
@@ -46,8 +46,8 @@ class RunOrigin:
     before: State | None = None
     _states: list[State] | None = None
 
-    def sample(self, posterior: Posterior, count: int, rng: Any, query: Any) -> dict[str, Array]:
-        wanted = list(posterior) if query is None else [query] if isinstance(query, str) else list(query)
+    def sample(self, posterior: Posterior, count: int, rng: Any, query: Sequence[str] | None) -> dict[str, Array]:
+        wanted = list(posterior if query is None else query)
         self.data.require_unchanged(self.data.names)
         found = draws.sample(self.program.names, self.program.request, self.data, posterior, wanted, count, rng)
         return {name: draws.without_window(values, posterior[name].shape) for name, values in found.items()}
@@ -77,19 +77,13 @@ class RunOrigin:
         return prediction(self.program.compiler, self.program.names, self.legacy(posterior), posterior, data, options)
 
 
-def query_of(query: Any) -> tuple[str, ...] | None:
-    return query if query is None else (query,) if isinstance(query, str) else tuple(query)
-
-
 def prediction(
     compiler: Compile, names: Names, legacy: Legacy, posterior: Posterior, data: Any, options: dict[str, Any]
 ) -> Posterior:
-    request, data = (
-        Request(query=query_of(options.pop("query", None)), factorize=legacy.factorize, online=True),
-        Data.of(data),
-    )
+    request = Request(query=query_of(options.pop("query", None)), factorize=legacy.factorize, online=True)
+    data = Data.of(data)
     if is_mixed := len(legacy.states) > 1:  # each part draws numbers of its own
-        options["rng"] = np.random.default_rng(Options().but(options).rng)
+        options["rng"] = generator(options)
     pairs = zip(legacy.states, legacy.weights, strict=True)
     parts = [following(compiler, names, request, state, data, False, options, weight) for state, weight in pairs]
     predicted = _mixed(legacy.weights, parts) if is_mixed else parts[0]
@@ -101,10 +95,10 @@ def prediction(
 class MixedOrigin:
     """That of a prediction from a grid, whose parts have origins of their own."""
 
-    def sample(self, posterior: Posterior, count: int, rng: Any, query: Any) -> dict[str, Array]:
+    def sample(self, posterior: Posterior, count: int, rng: Any, query: Sequence[str] | None) -> dict[str, Array]:
         assert posterior.parts
         draws.require_count(count)
-        (weights, parts), rng = posterior.parts, np.random.default_rng(Options().but({"rng": rng}).rng)
+        (weights, parts), rng = posterior.parts, generator({"rng": rng})
         shares, order = rng.multinomial(count, weights), rng.permutation(count)
         found = [part.sample(share, rng, query) for part, share in zip(parts, shares, strict=True) if share]
         return {name: np.concatenate([each[name] for each in found])[order] for name in found[0]}
@@ -140,7 +134,7 @@ def following(
     """The posterior of new data, given a state, which may be a `share` of a mixture."""
     posterior = None if constrains else forecast(names, state, new, request.query, options, share)
     if posterior is None:
-        posterior, program, data, after = sequel.go_on(names, state, new, request, constrains, options, compiler)
+        posterior, program, data, after = go_on(names, state, new, request, constrains, options, compiler)
         posterior.origin = RunOrigin(program, data, after)
-    posterior.ignored = sequel.unused(names, state, new)
+    posterior.ignored = unused(names, state, new)
     return posterior

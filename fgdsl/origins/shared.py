@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from fgdsl.arrays import Array
@@ -50,10 +50,10 @@ def run_partitioned(program: Any, data: Data, options: dict[str, Any]) -> Any:
 class SharedOrigin(RunOrigin):
     """That of a run on partitions. It has their shared unknowns, and as its data a few of their rows."""
 
-    def sample(self, posterior: Posterior, count: int, rng: Any, query: Any) -> dict[str, Array]:
+    def sample(self, posterior: Posterior, count: int, rng: Any, query: Sequence[str] | None) -> dict[str, Array]:
         local = self._partitioning("sample").local
         shared = [name for name in posterior if name not in local]
-        if asked := local.intersection([query] if isinstance(query, str) else query or ()):
+        if asked := local.intersection(query or ()):
             raise Error(f"sample draws what the partitions share, and {min(asked)} stays with them")
         return super().sample(posterior, count, rng, shared if query is None else query)
 

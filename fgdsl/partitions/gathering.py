@@ -16,7 +16,7 @@ from fgdsl.partitions.pools import Kept, Piece, stretches
 from fgdsl.partitions.rows import Job, Rows, located
 from fgdsl.rules.predict import Estimate
 from fgdsl.runtime.axes import Along
-from fgdsl.runtime.results import Discrete, Mode, Posterior, Real, Result
+from fgdsl.runtime.results import Discrete, MaxMarginals, Mode, Posterior, Real, Result
 
 Solve = Callable[..., Result[Any]]  # from a job, a piece, its first row and what it keeps
 
@@ -43,8 +43,8 @@ class Gathering:
             arrays = {key[1]: self._joined(summaries, kept, key, axis) for key in summaries[0].layout if key[0] == name}
             whole.answers[name] = self._answer(name, axis, arrays, [part[name] for part in parts])
         if isinstance(whole, Mode):
-            makers: Any = {name: partial(self._max_marginal, whole, name) for name in whole.max_marginals}
-            whole.max_marginals = Mode({}, 0.0, makers, {}).max_marginals
+            makers = {name: partial(self._max_marginal, whole, name) for name in whole.max_marginals}
+            whole.max_marginals = MaxMarginals(makers)
         whole.converged = all(each.converged for each in (whole, *parts))
         whole.approximations = list(dict.fromkeys(note for each in (*parts, whole) for note in each.approximations))
         whole.back_ends = [f"{each}, in {len(parts):,} partitions" for each in parts[0].back_ends or ["node rules"]]

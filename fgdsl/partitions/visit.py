@@ -26,7 +26,7 @@ class Share:
 
     given: Callable[..., Iterator[Any]]
     options: Options
-    learned: Sequence[points.Real] = ()
+    learned: Sequence[points.Point] = ()
     priors: Sequence[Prior] = ()
     grid: Sequence[Scalar] = ()
     gates: Sequence[str] = ()

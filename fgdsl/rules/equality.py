@@ -11,6 +11,7 @@ import numpy as np
 from fgdsl.arrays import Floats, Integers, Shape, first
 from fgdsl.errors import InferenceError, element
 from fgdsl.rules import plates
+from fgdsl.threads import split
 
 CACHED_ENTRIES, THREADED_STRETCHES = 1 << 16, 4
 
@@ -70,8 +71,6 @@ def normalise(message: Floats, name: str, sources: str) -> tuple[Floats, float]:
         return log_weight
 
     if logs.shape[1] > THREADED_STRETCHES * step:
-        from fgdsl.kernels import split
-
         log_weight = sum(split(stretch, logs.shape[1]))
     else:
         log_weight = stretch(0, logs.shape[1])

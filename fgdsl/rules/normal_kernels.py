@@ -11,7 +11,8 @@ from typing import TypeVar
 import numpy as np
 
 from fgdsl.arrays import Floats
-from fgdsl.kernels import inlined, kernel, split
+from fgdsl.kernels import inlined, kernel
+from fgdsl.threads import split
 
 T = TypeVar("T")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -51,3 +52,13 @@ class Options:
         if "max_iterations" in changes:
             changes = changes | {"max_fit_iterations": changes["max_iterations"]}
         return replace(self, **changes) if changes else self
+
+
+def query_of(query: Any) -> tuple[str, ...] | None:
+    """The names that a query gives, which may be a single one."""
+    return query if query is None else (query,) if isinstance(query, str) else tuple(query)
+
+
+def generator(options: Mapping[str, Any]) -> np.random.Generator:
+    """The source of random numbers that these options ask for."""
+    return np.random.default_rng(Options().but(dict(options)).rng)

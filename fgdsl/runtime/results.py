@@ -14,6 +14,7 @@ from fgdsl.errors import Error, InferenceError, OptionError, closest
 from fgdsl.runtime import report
 from fgdsl.runtime.axes import Along, Lengths
 from fgdsl.runtime.beliefs import Discrete, Real
+from fgdsl.runtime.options import query_of
 
 __all__ = ["Discrete", "Mode", "Posterior", "Real", "chosen"]
 
@@ -34,7 +35,7 @@ class Run(Protocol):
 class Origin(Protocol):
     """The program and data behind a posterior."""
 
-    def sample(self, posterior: Posterior, count: int, rng: Any, query: Any) -> dict[str, Array]: ...
+    def sample(self, posterior: Posterior, count: int, rng: Any, query: Sequence[str] | None) -> dict[str, Array]: ...
     def predict(self, posterior: Posterior, data: Any, options: dict[str, Any]) -> Posterior: ...
     def legacy(self, posterior: Posterior) -> Any:
         """What a saved result keeps in order to predict. An Error tells why there is none."""
@@ -157,7 +158,8 @@ class Posterior(Result[Any]):
 
     def sample(self, count: int, rng: Any = 0, query: str | Sequence[str] | None = None) -> dict[str, Array]:
         """Joint draws of each variable, along a first axis."""
-        for name in [query] if isinstance(query, str) else query or ():
+        query = query_of(query)
+        for name in query or ():
             try:
                 self[name]
             except KeyError as error:
@@ -189,7 +191,9 @@ class Posterior(Result[Any]):
         )
 
 
-class _Lazy(Mapping[str, Floats]):
+class MaxMarginals(Mapping[str, Floats]):
+    """Each is computed on first use."""
+
     def __init__(self, makers: Mapping[str, Callable[[], Floats]]) -> None:
         self._makers = makers
         self._made: dict[str, Floats] = {}
@@ -224,7 +228,7 @@ class Mode(Result[Array]):
     ) -> None:
         super().__init__({name: np.asarray(value)[()] for name, value in values.items()}, **account)
         self.log_joint, self.axes = float(log_joint), axes
-        self.max_marginals: Mapping[str, Floats] = _Lazy(max_marginals)
+        self.max_marginals: Mapping[str, Floats] = MaxMarginals(max_marginals)
 
     def __repr__(self) -> str:
         return "\n".join([*report.values(self.answers), *self._learned(), *self._account("log joint", self.log_joint)])

@@ -113,7 +113,7 @@ def test_missing_entries_are_integrated_out():
         assert found == pytest.approx(exact)
 
 
-@pytest.mark.parametrize("family", [conjugate.Gamma, conjugate.Positive])
+@pytest.mark.parametrize("family", [conjugate.Gamma, conjugate.TiltedGamma])
 @pytest.mark.parametrize("function", [np.log, np.sqrt, lambda x: np.log(3 / x**2), lambda x: 1 / np.sqrt(2 * x)])
 def test_a_function_of_a_belief_gives_its_expectation(family, function):
     belief = family("x", (), {LOG: np.array(2.5), MEAN: np.array(-2.0)})
@@ -133,7 +133,7 @@ def test_beliefs_have_the_moments_and_entropies_of_their_families():
     wishart = conjugate.Wishart("W", (2, 2), {LOG_DET: np.array(1.5), MEAN: -np.linalg.inv(scale) / 2})
     assert wishart.entropy() == pytest.approx(stats.wishart(6, scale).entropy())
     np.testing.assert_allclose(wishart.expected(tracing.INVERSE), stats.invwishart(6, np.linalg.inv(scale)).mean())
-    both = conjugate.Positive("x", (), {LOG: np.array(1.0), MEAN: np.array(-1.5), RECIPROCAL: np.array(-1.5)})
+    both = conjugate.TiltedGamma("x", (), {LOG: np.array(1.0), MEAN: np.array(-1.5), RECIPROCAL: np.array(-1.5)})
     assert both.expected(MEAN) == pytest.approx(stats.geninvgauss(2, 3).mean(), rel=1e-4)
 
 

@@ -111,7 +111,7 @@ def _priors(context: Context, factors: Sequence[Node], parameters: Sequence[str]
     for name in parameters:
         is_conjugate = all(each.powers.get(name, {1}) == {1} for each in uses)
         is_conjugate &= not (context.request.sequel and name in context.request.sequel.not_conjugate)
-        family = FAMILIES[context.model.variables[name].values] if is_conjugate else "Positive"
+        family = FAMILIES[context.model.variables[name].values] if is_conjugate else "TiltedGamma"
         group = f", group={groups[name]}" if groups.get(name) else ""
         yield f"Prior(conjugate.{family}, {quoted(name)}, {context.shape(name)}{group})"
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import networkx as nx
 import numpy as np
 
+from fgdsl.caching import cached_property
 from fgdsl.compiler.syntax.tree import (
     Name,
     Node,

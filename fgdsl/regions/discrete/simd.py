@@ -8,15 +8,11 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator
-from math import prod
 from typing import Any
 
-import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
-
-from fgdsl.arrays import Floats, Shape
 
 
 class Vector(types.Type):
@@ -29,13 +25,6 @@ class Vector(types.Type):
 
 
 register_model(Vector)(lambda manager, kind: models.PrimitiveModel(manager, kind, kind.in_llvm()))
-
-
-def aligned_zeros(shape: Shape) -> Floats:
-    """They start a cache line, so that vectors straddle none, and they share none with another thread."""
-    room = np.zeros(prod(shape) + 24)
-    first = 8 + -room.ctypes.data % 64 // 8
-    return room[first : first + prod(shape)].reshape(shape)
 
 
 def address(context: Any, builder: Any, array: Any, value: Any, index: Any, kind: Any) -> Any:

@@ -10,12 +10,9 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 from llvmlite import ir
 from numba import njit, types
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
-
-from fgdsl.arrays import Floats
 
 Pointer = Any  # indexes like an array, with no length and no reference count
 
@@ -161,9 +158,3 @@ def dot(left: Pointer, right: Pointer, count: int) -> float:
 def clear(vector: Pointer, count: int) -> None:
     for k in range(0, count, LANES):
         store(vector, k, repeat(0.0))
-
-
-def aligned(count: int) -> Floats:
-    """Uninitialised floats that start on a cache line."""
-    spare = np.empty(count + 8)
-    return spare[-spare.ctypes.data % 64 // 8 :][:count]

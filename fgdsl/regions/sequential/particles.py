@@ -7,7 +7,6 @@ from collections import deque
 from collections.abc import Iterator
 from copy import deepcopy
 from dataclasses import replace
-from functools import cached_property
 from itertools import chain, pairwise
 from typing import Any
 
@@ -15,6 +14,7 @@ import numpy as np
 from numpy.random import Generator
 
 from fgdsl.arrays import MEMORY_LIMIT, Floats, Integers
+from fgdsl.caching import cached_property
 from fgdsl.errors import InferenceError
 from fgdsl.kernels import kernel
 from fgdsl.regions.ending import Ending

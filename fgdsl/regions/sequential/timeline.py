@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.sparse import coo_array, csgraph
 
 from fgdsl.arrays import Array, Integers, Mask
+from fgdsl.caching import cached_property
 from fgdsl.errors import InferenceError, element
 from fgdsl.kernels import kernel
 from fgdsl.regions.ending import Ending

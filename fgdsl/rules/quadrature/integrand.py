@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fgdsl.arrays import Floats, Integers, Mask, smallest
+from fgdsl.arrays import EPSILON, Floats, Integers, Mask, smallest
 
 Rows = slice | Integers
-EPSILON = float(np.finfo(float).eps)
 PINPOINT = 1e-8  # a deviation, relative to 1 + |mean|
 
 

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.polynomial import legendre
 
-from fgdsl.arrays import Array, Floats, Integers, Mask
+from fgdsl.arrays import EPSILON, Array, Floats, Integers, Mask
 from fgdsl.errors import InferenceError
-from fgdsl.rules.quadrature.integrand import EPSILON, Integrand, filled
+from fgdsl.rules.quadrature.integrand import Integrand, filled
 from fgdsl.rules.threshold import LOG_ROOT_TWO_PI
 
 FIRST_EDGES = np.array([-9.0, -4.5, 0.0, 4.5, 9.0])  # in deviations

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.polynomial import hermite_e, polynomial
 
-from fgdsl.arrays import Floats, Mask
-from fgdsl.rules.quadrature.integrand import EPSILON, PINPOINT, Integrand, filled
+from fgdsl.arrays import EPSILON, Floats, Mask
+from fgdsl.rules.quadrature.integrand import PINPOINT, Integrand, filled
 from fgdsl.rules.threshold import LOG_ROOT_TWO_PI
 
 

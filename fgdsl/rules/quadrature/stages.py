@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fgdsl.arrays import Floats, Mask
+from fgdsl.arrays import EPSILON, Floats, Mask
 from fgdsl.errors import InferenceError
 from fgdsl.rules.messages import Moments, Tilted
 from fgdsl.rules.quadrature import smooth
 from fgdsl.rules.quadrature.bend import bend_tilt
-from fgdsl.rules.quadrature.integrand import EPSILON, Integrand, filled
+from fgdsl.rules.quadrature.integrand import Integrand, filled
 from fgdsl.rules.quadrature.panels import FURTHEST, integrate
 
 POINTS = 56_000  # of a Hermite rule, at once

@@ -14,9 +14,8 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.random import Generator
 
-from fgdsl.arrays import Array, Floats, Integers, keep_freed_memory
+from fgdsl.arrays import Array, Floats, Integers, aligned, keep_freed_memory
 from fgdsl.caching import cached_property
-from fgdsl.kernels import both, split
 from fgdsl.regions.discrete.chain import kernels
 from fgdsl.regions.discrete.chain.kernels import Chain
 from fgdsl.regions.discrete.chain.paths import Paths
@@ -34,7 +33,7 @@ from fgdsl.regions.discrete.form import (
 )
 from fgdsl.regions.discrete.memory import REMEMBERED_ELEMENTS
 from fgdsl.regions.discrete.semiring import FINE, LOG, MAX, SCALED
-from fgdsl.regions.discrete.simd import aligned_zeros
+from fgdsl.threads import both, split
 
 T = TypeVar("T")
 
@@ -82,7 +81,7 @@ class Solver:
         )
 
     def zeros(self, *shape: int) -> Floats:
-        return aligned_zeros(shape) if self.is_long else np.zeros(shape)
+        return aligned(*shape, zeroed=True) if self.is_long else np.zeros(shape)
 
     def _pair_tables(self) -> Floats:
         tables, first = self.zeros(2 * self.paths.tables, self.size, self.size), 2

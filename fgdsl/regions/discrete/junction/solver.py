@@ -11,13 +11,13 @@ from numpy.random import Generator
 
 from fgdsl.arrays import MEMORY_LIMIT, Floats, Integers
 from fgdsl.caching import cached_property
-from fgdsl.kernels import CORES, split
 from fgdsl.regions.discrete.form import SHARED, Block, Exact, Form, Impossible, Options, Scope, Unsuitable
 from fgdsl.regions.discrete.junction import cliques, kernels
 from fgdsl.regions.discrete.junction.cliques import Cliques
 from fgdsl.regions.discrete.junction.kernels import ANSWERS, ENTRIES, ROWS, WEIGHTS, Answers, Choices, Numbers, Work
 from fgdsl.regions.discrete.junction.parity_tables import without_checks
 from fgdsl.regions.discrete.semiring import FINE, LOG, MAX, SCALED, UNDERFLOW
+from fgdsl.threads import CORES, split
 
 AFFORDABLE_WORK = 2e8  # clique entries over all copies: a few seconds
 AFFORDABLE_RATIO = 2048  # or clique entries for each entry of the tables, however many those are

@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from fgdsl.arrays import Floats, Integers, Mask
+from fgdsl.arrays import Floats, Integers, Mask, aligned
 from fgdsl.kernels import borrowing, fused, nested
 from fgdsl.regions.discrete.loopy.iteration import Progress, is_settled
 from fgdsl.regions.discrete.loopy.layers import Layers
 from fgdsl.regions.discrete.loopy.logs import WARM_FLOOR, Logs
 from fgdsl.regions.discrete.loopy.weights import Weights
-from fgdsl.regions.discrete.simd import aligned_zeros, gather, load, repeat, scatter, store, where
+from fgdsl.regions.discrete.simd import gather, load, repeat, scatter, store, where
 
 Vector = Any
 
@@ -48,7 +48,7 @@ class Odds:
                 for beliefs, own in zip(self.beliefs, messages, strict=True):
                     np.multiply.at(beliefs, layers.nodes, own)
         self.probs = np.empty_like(evidence)
-        self._scratch = aligned_zeros((1 + 5 * layers.degrees.max(), len(PACK)))
+        self._scratch = aligned(1 + 5 * layers.degrees.max(), len(PACK), zeroed=True)
         _publish(0, count, self.beliefs, self._observed, self.probs, self.escaped)
 
     def restarted(self, weights: Weights) -> Odds:

@@ -15,7 +15,6 @@ from numpy.random import Generator
 
 from fgdsl.arrays import MEMORY_LIMIT, Floats, Integers, keep_freed_memory
 from fgdsl.errors import InferenceError
-from fgdsl.kernels import CORES, split
 from fgdsl.regions.discrete.form import (
     LOOPY_MAXIMUM,
     LOOPY_SUM,
@@ -34,6 +33,7 @@ from fgdsl.regions.discrete.loopy.layers import layers_of
 from fgdsl.regions.discrete.loopy.logs import Logs
 from fgdsl.regions.discrete.loopy.odds import Odds
 from fgdsl.regions.discrete.loopy.weights import Weights
+from fgdsl.threads import CORES, split
 
 Messages = Logs | Odds
 

@@ -18,11 +18,11 @@ from math import log2
 import numpy as np
 
 from fgdsl.arrays import Array, Floats, Integers
-from fgdsl.kernels import split
 from fgdsl.regions.discrete.form import LOOPY_MAXIMUM, Block, Exact, Form, Options, Solution, Unsuitable, starts_of
 from fgdsl.regions.discrete.loopy import stars_kernels as kernels
 from fgdsl.regions.discrete.loopy.counting import workspace
 from fgdsl.regions.discrete.loopy.stars_kernels import Messages, Scratch, Stars
+from fgdsl.threads import split
 
 MOST_ONES = 32  # that a count may allow
 DAMPING_IN_SEQUENCE = 0.2

@@ -14,12 +14,12 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from fgdsl.arrays import Array, Floats
-from fgdsl.kernels import both
 from fgdsl.regions.gaussian.chain import covariance, schedule
 from fgdsl.regions.gaussian.chain.batches import ASK, DEFINE, OBSERVE, SITE, Batch
 from fgdsl.regions.gaussian.chain.covariance import LOSS, State
 from fgdsl.regions.gaussian.chain.root_smoother import Results
 from fgdsl.regions.gaussian.chain.schedule import Operations, Slots
+from fgdsl.threads import both
 
 T = TypeVar("T")
 U = TypeVar("U")

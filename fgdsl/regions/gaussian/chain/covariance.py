@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fgdsl.arrays import Array, Floats
+from fgdsl.arrays import Array, Floats, aligned
 from fgdsl.kernels import kernel
 from fgdsl.regions.gaussian.chain.batches import ASK, DEFINE, OBSERVE
 from fgdsl.regions.gaussian.chain.schedule import FIRST_SLOT
-from fgdsl.regions.gaussian.vectors import LANES, Pointer, ahead, aligned, dot, flip, load, part, pointer, repeat, store
+from fgdsl.regions.gaussian.vectors import LANES, Pointer, ahead, dot, flip, load, part, pointer, repeat, store
 from fgdsl.rules.normal import LOG_TWO_PI
 
 LOSS = 1e4  # how many times larger than a variance the terms that it is formed from may be

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fgdsl.arrays import Array, Floats
+from fgdsl.arrays import Array, Floats, aligned
 from fgdsl.kernels import kernel
 from fgdsl.regions.gaussian.chain.batches import FLAT, OBSERVE, SITE
 from fgdsl.regions.gaussian.chain.root_sources import (
@@ -35,7 +35,6 @@ from fgdsl.regions.gaussian.vectors import (
     LANES,
     Pointer,
     ahead,
-    aligned,
     clear,
     load,
     padded,

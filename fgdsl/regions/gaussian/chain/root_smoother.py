@@ -10,14 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fgdsl.arrays import Floats
+from fgdsl.arrays import Floats, aligned
 from fgdsl.kernels import kernel
 from fgdsl.regions.gaussian.chain.root_sources import ASKED, CUT, FOOTER, KEPT, SHIFTED, SITED, TURNED
 from fgdsl.regions.gaussian.vectors import (
     LANES,
     Pointer,
     ahead,
-    aligned,
     clear,
     dot,
     load,

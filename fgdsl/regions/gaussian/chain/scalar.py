@@ -12,11 +12,12 @@ from functools import partial
 import numpy as np
 
 from fgdsl.arrays import Array, Floats
-from fgdsl.kernels import both, kernel
+from fgdsl.kernels import kernel
 from fgdsl.regions.gaussian.chain.batches import ASK, DEFINE, FLAT, NOTHING, OBSERVE, SITE, Batch
 from fgdsl.regions.gaussian.chain.schedule import Operations
 from fgdsl.regions.gaussian.vectors import part, pointer
 from fgdsl.rules.normal import LOG_TWO_PI
+from fgdsl.threads import both
 
 LONG = 50_000  # operations, from which on a second thread pays
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from fgdsl.arrays import MEMORY_LIMIT, Floats
+from fgdsl.arrays import MEMORY_LIMIT, Floats, aligned
 from fgdsl.caching import cached_property
 from fgdsl.errors import InferenceError
 from fgdsl.regions.gaussian.belief import Improper, Sites
@@ -28,7 +28,6 @@ from fgdsl.regions.gaussian.chain.batches import OBSERVE, Batch, Elements, Unsui
 from fgdsl.regions.gaussian.chain.root_smoother import Results
 from fgdsl.regions.gaussian.chain.root_sources import CONTRADICTED, FOOTER, IMPROPER, TAPE_FULL
 from fgdsl.regions.gaussian.factors import Factor, Form, Observation, Port, Query, projection_of
-from fgdsl.regions.gaussian.vectors import aligned
 from fgdsl.rules.messages import Marginal, Moments
 
 # Flops per row: fixed, per element read, and per square of the number of elements held.

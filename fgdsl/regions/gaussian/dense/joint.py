@@ -17,9 +17,9 @@ from fgdsl.arrays import Floats
 from fgdsl.caching import cached_property
 from fgdsl.regions.gaussian.belief import Improper
 from fgdsl.regions.gaussian.dense.rows import Block, column_squares, gram
-from fgdsl.regions.gaussian.threads import in_pairs
 from fgdsl.rules.messages import Moments, Site
 from fgdsl.rules.normal import LOG_TWO_PI
+from fgdsl.threads import in_pairs
 
 Pieces = Callable[[], Iterable[tuple[Block, Site]]]  # rows with their sites, which can be gone through again
 

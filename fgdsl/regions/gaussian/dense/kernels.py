@@ -15,9 +15,9 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from fgdsl.arrays import Floats
+from fgdsl.arrays import Floats, aligned
 from fgdsl.kernels import kernel
-from fgdsl.regions.gaussian.threads import Later, in_background
+from fgdsl.threads import Later, in_background
 
 Four = tuple[float, float, float, float]
 
@@ -44,12 +44,12 @@ class Tiles:
         size, self._rank = root.shape
         count, shape = -(-len(rows) // TILE), (-(-size // 4) * 4, -(-self._rank // 4) * 4)
         if count >= len(self._memory) or shape != self._root.shape:
-            self._memory, self._turned = _aligned(count + 2, shape[1] * TILE), _aligned(2, shape[0] * TILE)
+            self._memory, self._turned = aligned(count + 2, shape[1] * TILE), aligned(2, shape[0] * TILE)
             self._mean, self._root = np.zeros(shape[0]), np.zeros(shape)
         self._mean[:] = self._root[:] = 0
         self._mean[:size], self._root[:size, : self._rank] = mean, root
         tiles = self._tiles = self._memory[:count]
-        results = _aligned(2, count * TILE)
+        results = aligned(2, count * TILE)
         centres, squares = results[0], results[1]
 
         def arguments(start: int, stop: int) -> tuple[Floats, ...]:
@@ -103,13 +103,6 @@ def _parts(tiles: Floats) -> list[tuple[int, int]]:
 def _plain(column: Floats) -> Floats:
     """In the one layout that the kernels are compiled for."""
     return column if column.flags.carray else column.copy()
-
-
-def _aligned(count: int, length: int) -> Floats:
-    """An empty matrix that starts on a cache line."""
-    memory = np.empty(count * length + CACHE_LINE // 8)
-    start = -memory.__array_interface__["data"][0] % CACHE_LINE // 8
-    return memory[start : start + count * length].reshape(count, length)
 
 
 @intrinsic

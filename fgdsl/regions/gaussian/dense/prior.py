@@ -9,14 +9,13 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import blas, lapack
 
-from fgdsl.arrays import Floats, Integers, Mask, Shape, broadcast, origins
+from fgdsl.arrays import EPSILON, Floats, Integers, Mask, Shape, broadcast, origins
 from fgdsl.errors import InferenceError
 from fgdsl.regions.gaussian.dense.joint import LOG_TWO_PI, Joint
 from fgdsl.regions.gaussian.dense.rows import Design
 from fgdsl.regions.gaussian.factors import Definition, Form
 from fgdsl.rules.normal import Noise
 
-EPSILON = float(np.finfo(float).eps)
 CANCELLED = 1e-13  # a sum this small beside its terms is zero
 AGREEMENT = 1e-9  # of redundant observations, relative to the numbers in them
 ELIGIBLE = 1e-3  # a row may be the next pivot if it is this large beside the largest

@@ -15,8 +15,9 @@ import numpy as np
 from fgdsl.arrays import Array, Floats, Integers, Shape
 from fgdsl.regions.gaussian.factors import Form
 from fgdsl.regions.gaussian.linear import Linear
-from fgdsl.regions.gaussian.threads import WIDE, Later
+from fgdsl.regions.gaussian.threads import WIDE
 from fgdsl.rules.messages import Moments
+from fgdsl.threads import Later
 
 BLOCK_ROWS = 8192
 HEAVY = 1 << 18  # loadings in a block that is worth a thread
