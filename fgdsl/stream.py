@@ -22,8 +22,8 @@ from fgdsl.fitting.mixing import leaves
 from fgdsl.message_types import Mixture, Particles
 from fgdsl.online import storage
 from fgdsl.online.appending import as_rows, unused
-from fgdsl.online.moments import Batch, arranged, bare
-from fgdsl.online.shortcut import Shortcuts
+from fgdsl.online.shortcuts.batches import Batch, arranged, bare
+from fgdsl.online.shortcuts.plans import Shortcuts
 from fgdsl.online.state import RECORDS, State, require_steps
 from fgdsl.origins.run import following
 from fgdsl.program import Program, program_for

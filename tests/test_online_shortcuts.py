@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 import fgdsl
-from fgdsl.online.shortcut import MOST_KINDS, Deferred
+from fgdsl.online.shortcuts.plans import MOST_KINDS, Deferred
 from fgdsl.stream import WHOLE_RUNS
 
 STEPS = 12

@@ -12,6 +12,7 @@ import numpy as np
 from fgdsl.arrays import broadcast
 from fgdsl.errors import InferenceError
 from fgdsl.regions.gaussian.belief import Belief, Improper, Sites
+from fgdsl.regions.gaussian.blas import blas_threads
 from fgdsl.regions.gaussian.choice import choose
 from fgdsl.regions.gaussian.dense.score import Score, score
 from fgdsl.regions.gaussian.dense.solver import DenseBelief
@@ -26,7 +27,6 @@ from fgdsl.regions.gaussian.factors import (
     port,
     projection_of,
 )
-from fgdsl.regions.gaussian.threads import blas_threads
 from fgdsl.rules import normal
 from fgdsl.rules.messages import Marginal, Moments, Site
 

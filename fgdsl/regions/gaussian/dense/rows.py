@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from fgdsl.arrays import Array, Floats, Integers, Shape
+from fgdsl.regions.gaussian.blas import WIDE
 from fgdsl.regions.gaussian.factors import Form
 from fgdsl.regions.gaussian.linear import Linear
-from fgdsl.regions.gaussian.threads import WIDE
 from fgdsl.rules.messages import Moments
 from fgdsl.threads import Later
 

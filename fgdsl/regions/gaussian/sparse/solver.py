@@ -14,6 +14,7 @@ from fgdsl.arrays import MEMORY_LIMIT, Floats, Integers
 from fgdsl.caching import cached_property
 from fgdsl.errors import InferenceError
 from fgdsl.regions.gaussian.belief import Improper, Sites
+from fgdsl.regions.gaussian.blas import blas_threads
 from fgdsl.regions.gaussian.factors import Form, Port, Query
 from fgdsl.regions.gaussian.linear import Linear
 from fgdsl.regions.gaussian.sparse.cholesky import analyse
@@ -21,7 +22,6 @@ from fgdsl.regions.gaussian.sparse.covariance import Covariance, Imprecise, bord
 from fgdsl.regions.gaussian.sparse.equalities import FEW, Affine, Matrix, stacked
 from fgdsl.regions.gaussian.sparse.order import Order, minimum_degree
 from fgdsl.regions.gaussian.sparse.rows import Rows, gram, lower
-from fgdsl.regions.gaussian.threads import blas_threads
 from fgdsl.rules.messages import Marginal, Moments, Site
 from fgdsl.rules.normal import LOG_TWO_PI
 

@@ -19,8 +19,8 @@ from fgdsl.arrays import Array, Integers
 from fgdsl.compiler.semantics.model import TypedModel
 from fgdsl.errors import Error
 from fgdsl.online.blocks import DiscreteBlock, GaussianBlock
-from fgdsl.online.moments import Batch, Moment, Setting
-from fgdsl.online.residual import Residual, Unfit
+from fgdsl.online.shortcuts.batches import Batch, Moment, Setting
+from fgdsl.online.shortcuts.residual import Residual, Unfit
 from fgdsl.online.state import State
 from fgdsl.runtime import fields
 from fgdsl.runtime.axes import Extent, Lengths
@@ -111,7 +111,7 @@ class Plan:
             if place is None or setting.state.clocks:
                 self.along[name] = along, place
         block, asked = setting.state.blocks[0], {name: (residual.asked[name], posterior[name]) for name in self.along}
-        region = import_module(f"fgdsl.online.{_REGIONS[type(block)]}").Region
+        region = import_module(f"fgdsl.online.shortcuts.{_REGIONS[type(block)]}").Region
         self.region = region(residual.factors, asked, block, _moved(model, setting, batch.steps))
         self._fill, self._fields = residual.function(self.region.fills), list(varying.values())
 

@@ -17,7 +17,7 @@ import numpy as np
 from fgdsl.arrays import EPSILON, Floats, Integers
 from fgdsl.kernels import kernel
 from fgdsl.online.blocks import GaussianBlock
-from fgdsl.online.residual import Fill, Unfit
+from fgdsl.online.shortcuts.residual import Fill, Unfit
 from fgdsl.regions.gaussian.factors import Definition, Observation, Query
 from fgdsl.regions.gaussian.linear import Linear, Variable, as_linear
 from fgdsl.rules.messages import Marginal

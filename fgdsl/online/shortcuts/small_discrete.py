@@ -10,7 +10,7 @@ import numpy as np
 
 from fgdsl.arrays import Floats, Integers
 from fgdsl.online.blocks import FAINTEST, DiscreteBlock
-from fgdsl.online.residual import Fill, Unfit
+from fgdsl.online.shortcuts.residual import Fill, Unfit
 from fgdsl.regions import discrete
 from fgdsl.regions.discrete.factors import Clamp, Elements, Factor, Query, Table, Variable
 from fgdsl.regions.discrete.form import clamp_weights
