@@ -1,4 +1,8 @@
-"""The linear-Gaussian region: declare variables and factors, `plan` them, and solve the plan or loop over it."""
+"""The linear-Gaussian region: declare variables and factors, `plan` them, and solve the plan or loop over it.
+
+`factors` over `linear` expressions make a form, which `choice` gives to one of the four back ends in the folders. Each
+returns a `belief`, from which come `draws` and a `covariance`. `blas` and `vectors` serve the back ends' arithmetic.
+"""
 
 from fgdsl.regions.gaussian.factors import define, observe, port, potential, query
 from fgdsl.regions.gaussian.linear import stack, variable
