@@ -26,6 +26,10 @@ def test_approximate_answers_do_not_depend_on_the_spelling():
     assert counts["same"] > len(CURVED_SEEDS) / 2 and counts["not converged"] < 0.05 * counts.total()
 
 
+def test_a_step_with_hundreds_of_components_predicts_exactly():
+    assert comparison.tally([3595])["exact"]
+
+
 def test_a_filter_predicts_a_vector_that_reads_two_steps():
     model = fgdsl.parse("u[0] ~ Normal(0, 1); u[t] ~ Normal(u[t-1], 1); y[t] ~ Normal(u[t], 1); w[t] = [u[t], u[t-1]]")
     assert model.filter({"y": [0, 5, 9]})["w"].mean[0] == pytest.approx([3, 1])

@@ -32,6 +32,8 @@ class Answers:
         self.second = {q: np.zeros(a.shape + a.shape[-1:]) for q, a in self.first.items() if not q.states}
         self.listed = {q: np.empty(len(q.time), object) for q in questions if q.lists_values}
         self.rng = np.random.default_rng(0)
+        self.most_averaged = DRAWS // 8  # components, beyond which each gets only one random pair of draws
+        self.is_random = False
 
     def record(self, rows: Sequence[tuple[Placed, int]], belief: Components, weights: Floats) -> None:
         """`weights` add up to 1."""
@@ -58,9 +60,10 @@ class Answers:
         slots = placed.inputs[row]
         if not len(slots):
             return list(belief.arguments(placed, row)), weights[None]
-        if len(belief) <= DRAWS // 8:
+        if len(belief) <= self.most_averaged:
             white = _white(len(slots), max(DRAWS >> (len(belief) - 1).bit_length(), FEWEST_DRAWS))[:, None]
         else:
+            self.is_random = True
             white = np.multiply.outer([1, -1], self.rng.standard_normal((len(belief), len(slots))))
         inputs = belief.mean[:, slots] + np.matvec(belief.sigma_points(slots)[0], white)
         return list(belief.arguments(placed, row, inputs)), filled(weights / len(white), inputs.shape[:-1])

@@ -21,6 +21,7 @@ from fgdsl.regions.sequential.plan import Belief, Plan, Run
 from fgdsl.regions.sequential.timeline import Timeline
 
 MOST_NUMBERS = 1 << 25  # in the components of one step
+MOST_AVERAGED = 1 << 14
 MISFIT_SHARE = 0.02  # of the rows, above which sigma points are in doubt
 TRIES = 8
 UNDEFINED = "a mean or a variance is undefined at some sigma point; messages= with fgdsl.Particles() can run this"
@@ -82,6 +83,8 @@ class Mixture(Plan):
     def run(self, answers: Answers | None, smooths: bool, options: Any, seed: int) -> Run:
         timeline, run, history = self.timeline, self._begin(), []
         belief, has_merged, misfits = Components.start(timeline, 1), False, 0.0
+        if answers:
+            answers.most_averaged = MOST_AVERAGED  # unlike particles, a few components may hold all the weight
         for step, (statements, questions) in enumerate(timeline.program):
             for placed, row in statements:
                 belief = belief.apply(placed, row, None)
@@ -112,6 +115,8 @@ class Mixture(Plan):
         self._judge(run, misfits, has_merged)
         if run.ending.has_merged:
             run.approximations.append(f"Mixture messages were reduced to {self.count} Gaussians for each state.")
+        if answers and answers.is_random:
+            run.approximations.append("Predictions are averaged over random draws.")
         return run
 
     def _labels(self, belief: Components, weights: Floats, step: int) -> tuple[Integers, bool]:
