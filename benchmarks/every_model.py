@@ -1,7 +1,8 @@
 """Time each shipped model through Python, its saved module and the shell: python benchmarks/every_model.py [NAME ...].
 
 Python's times are warm. The saved module and the shell start a process each time, read their data and print the result,
-which must be Python's. The data is the tests'. The exit code is 1 if anything fails.
+which must be Python's. The two run side by side, unless processor time is counted. The data is the tests'.
+The exit code is 1 if anything fails.
 """
 
 import argparse
@@ -14,6 +15,7 @@ import tempfile
 import time
 import tracemalloc
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -27,6 +29,7 @@ import fgdsl
 
 SMALL, USUAL = 100, (10_000, 1000, 200)  # rows; the usual size is the largest whose run should fit in QUICK
 QUICK = 0.25  # seconds
+SLOW, SLOW_ROWS = 0.5, 50  # a model that takes more seconds at the small size has this usual size
 LINEAR = 2  # growth is flagged beyond this many times that of the data, which leaves room for caches
 NOTICED_SECONDS, NOTICED_BYTES = 0.05, 1e7
 KERNEL_ROWS = 200  # for Gaussian processes, whose memory must grow as the square of the rows, and time as the cube
@@ -107,14 +110,18 @@ class Survey:
             folder = Path(name)
             program.save(folder / "saved.py")
             (folder / "data.pickle").write_bytes(pickle.dumps(data))
-            saved = self.in_process("saved module", ["-c", SAVED], folder, result)
             options = as_files(data, folder) + ([f"--learn={','.join(self.learn)}"] if self.learn else [])
-            shell = self.in_process("shell", ["-m", "fgdsl", "run", self.path, *options], folder, result)
+            commands = {"saved module": ["-c", SAVED], "shell": ["-m", "fgdsl", "run", self.path, *options]}
+            with ThreadPoolExecutor(1 if self.clock is cpu_time else min(2, os.cpu_count() or 1)) as pool:
+                saved, shell = pool.map(lambda each: self.in_process(*each, folder, result), commands.items())
         return Costs(seconds, saved, shell, peak)
 
-    def usual_rows(self):
+    def usual_rows(self, small):
+        """Given the seconds at the small size."""
         if self.name.startswith("gp_"):
             return KERNEL_ROWS
+        if small > SLOW:
+            return SLOW_ROWS
         seconds = self.in_python(self.made(USUAL[1]))[0]
         return next((rows for rows in USUAL if seconds * rows / USUAL[1] < QUICK), USUAL[-1])
 
@@ -128,7 +135,8 @@ class Survey:
         data, self.model = self.made(SMALL), fgdsl.load(self.path)
         compiling, program = self.timed(lambda: fgdsl.load(self.path).compile(data, learn=self.learn))
         program.run(data)
-        sizes = SMALL, (usual := self.usual_rows()), 10 * usual
+        usual = self.usual_rows(self.timed(lambda: program.run(data))[0])
+        sizes = min(SMALL, usual // 2), usual, 10 * usual
         costs = [self.costs(rows) for rows in sizes]
         self.flag_growth(*costs[1:])
         python, saved, shell, peak = np.transpose(costs)
