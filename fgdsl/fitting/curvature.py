@@ -13,7 +13,7 @@ import numpy as np
 from scipy import sparse
 
 from fgdsl.arrays import Floats, Shape
-from fgdsl.fitting.products import Moments, Product
+from fgdsl.fitting.products import Product, VectorMoments
 from fgdsl.fitting.ties import Summary, precision_of
 from fgdsl.regions.gaussian.factors import Form
 from fgdsl.regions.gaussian.sparse.equalities import Matrix
@@ -28,7 +28,7 @@ class Link(NamedTuple):
     tie: Product
     summary: Summary
     noise: Noise
-    factors: tuple[Moments, Moments]
+    factors: tuple[VectorMoments, VectorMoments]
     bends: tuple[Any, Any] = (0.0, 0.0)  # the expected third and fourth derivatives of its log weight
     spreads: Mapping[str, Callable[[Floats], Noise]] = {}
 

@@ -17,7 +17,7 @@ from fgdsl.rules import plates
 from fgdsl.rules.messages import Marginal
 from fgdsl.rules.normal import Noise
 
-Moments = tuple[Floats, Floats]  # means and covariances of vectors
+VectorMoments = tuple[Floats, Floats]  # means and covariances
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,7 +105,7 @@ class Product(Tie):
         ]
         self.queries = [gaussian.query(side, vector=True) for side in self.sides]
 
-    def guess(self, values: Any) -> Moments:
+    def guess(self, values: Any) -> VectorMoments:
         """The second side, if `values(variable)` were certain."""
         mean = self.sides[1].at(values)
         return mean, np.zeros(mean.shape + mean.shape[-1:])
@@ -114,7 +114,7 @@ class Product(Tie):
         weights, target = self.weighted(value, weights)
         return weights, weights * target
 
-    def message_to(self, side: int, summary: Summary, noise: Noise, other: Moments) -> Message:
+    def message_to(self, side: int, summary: Summary, noise: Noise, other: VectorMoments) -> Message:
         (mean, cov), own, scale = other, self.sides[side], precision_of(noise)
         weights, totals = np.maximum(summary[0], 0) * scale, summary[1] * scale
         full, length = np.broadcast_shapes(self.shape, totals.shape), own.shape[-1]
@@ -135,5 +135,5 @@ class Product(Tie):
         return Marginal(mean[..., 0], var[..., 0, 0], lambda: None)  # type: ignore[arg-type, return-value]
 
 
-def moments(belief: Marginal) -> Moments:
+def moments(belief: Marginal) -> VectorMoments:
     return belief.mean, belief.cov()

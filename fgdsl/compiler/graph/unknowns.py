@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import networkx as nx
 
+from fgdsl.caching import cached_property
 from fgdsl.compiler.semantics.expressions import Expr, subscript
 from fgdsl.compiler.semantics.model import Relation, TypedModel, Variable
 from fgdsl.errors import ModelError
