@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from operator import attrgetter
@@ -48,6 +49,8 @@ class DaskPool:
     def __init__(self, values: Piece, axes: Mapping[str, int]) -> None:
         client = getattr(dask.base.get_scheduler(), "__self__", None)
         self._client: Any = client if hasattr(client, "scheduler_info") else None
+        self._anchors: list[Any] = []  # a future that lies with each partition
+        self._is_resident = False
         if not self._client or _is_too_large(values, self._client):
             self.lengths, pieces = _cut(values, axes)
             recipes = list(map(_Recipe, pieces))
@@ -57,7 +60,10 @@ class DaskPool:
                 return
         values = dask.persist(values)[0]
         self.lengths, pieces = _cut(values, axes)
-        self.pieces = self._resident(pieces)
+        self.pieces, self._is_resident = self._resident(pieces), True
+        if self._client:
+            widest = max(filter(lambda name: is_dask(values[name]), values), key=lambda name: values[name].ndim)
+            self._anchors = [piece[widest] for piece in self.pieces]
 
     def _resident(self, pieces: list[Piece]) -> list[Any]:
         if not self._client:
@@ -70,11 +76,26 @@ class DaskPool:
 
     def map(self, tasks: Sequence[Task], *arguments: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         if client := self._client:
-            outcomes = client.map(_Outcome, tasks, *arguments, pure=False)
+            outcomes: list[Any] = [None] * len(tasks)
+            for home, numbers in self._homes().items():  # left alone, the scheduler would move rows to even out work
+                own = ([each[number] for number in numbers] for each in (tasks, *arguments))
+                futures = client.map(_Outcome, *own, pure=False, workers=home, allow_other_workers=bool(home))
+                for number, future in zip(numbers, futures, strict=True):
+                    outcomes[number] = future
+            self._anchors = self._anchors if self._is_resident else outcomes
             return client.gather(client.map(attrgetter("report"), outcomes, pure=False)), outcomes
         calls: list[Callable[[], Any]] = [partial(_Outcome, *own) for own in zip(tasks, *arguments, strict=True)]
         outcomes = list(dask.compute(*(dask.delayed(call)() for call in calls)))
         return [outcome.report for outcome in outcomes], outcomes
+
+    def _homes(self) -> dict[str | None, list[int]]:
+        """The partitions whose rows, or else whose sites, each worker holds."""
+        holders = self._client.who_has(self._anchors) if self._anchors else {}
+        homes = defaultdict(list)
+        for number in range(len(self.lengths)):
+            found = holders.get(self._anchors[number].key) if self._anchors else None
+            homes[min(found) if found else None].append(number)
+        return homes
 
     def joined(self, kept: Sequence[Any], key: Any, shapes: Sequence[Shape], dtype: Any, axis: int) -> Any:
         picked = (dask.delayed(_picked)(each, key) for each in kept)
