@@ -88,7 +88,8 @@ class Spelling:
     def labelled(self):
         labels = np.array(["north", "east", "south"][: self.model.sizes["j"]])
         columns = [name for name, axis in self.model.into.items() if axis == "j"]
-        if "j" not in self.model.ordered and not all(type(self.data[name]) is list for name in columns):
+        read = [name for name in columns if mentions("\n".join(self.lines), name)]
+        if "j" not in self.model.ordered and not all(type(self.data[name]) is list for name in read):
             for name in columns:
                 values = self.data[name]
                 ragged = type(values) is list

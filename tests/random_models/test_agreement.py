@@ -30,6 +30,14 @@ def test_a_step_with_hundreds_of_components_predicts_exactly():
     assert comparison.tally([3595])["exact"]
 
 
+def test_a_table_may_read_a_slice_of_a_named_gather():
+    model = fgdsl.parse(
+        "v[j] = 2 * a[g[j]]; s[t] in {0, 1}; s[t] ~ Bernoulli(0.5); factor exp(s[t] * s[k[t]] * sum(v[1:]))"
+    )
+    post = model.infer({"a": [0.1, 0.4], "g": [0, 1, 0], "k": [0, 1]})
+    assert post["s"].mean == pytest.approx([np.e / (1 + np.e)] * 2)
+
+
 def test_a_filter_predicts_a_vector_that_reads_two_steps():
     model = fgdsl.parse("u[0] ~ Normal(0, 1); u[t] ~ Normal(u[t-1], 1); y[t] ~ Normal(u[t], 1); w[t] = [u[t], u[t-1]]")
     assert model.filter({"y": [0, 5, 9]})["w"].mean[0] == pytest.approx([3, 1])

@@ -202,9 +202,10 @@ class DiscreteRegion:
 
         if any(port.op == "total" and port.args[0].op == "terms" for port in node.ports):
             return [], False  # its states may differ from row to row
-        parts = node.log_weight.parts(lambda part: part in node.ports or is_key(part) or part.op == "index")
+        others = ("index", "over")  # the data inside an `over` runs along a plate of its own
+        parts = node.log_weight.parts(lambda part: part in node.ports or is_key(part) or part.op in others)
         varying = [part for part in dict.fromkeys(parts) if part not in node.ports]
-        return [part for part in varying if part.op != "index"], all(part.op != "index" for part in varying)
+        return [part for part in varying if part.op not in others], all(part.op not in others for part in varying)
 
     def cavity(self, node: Site, printer: Printer, forward: str) -> str:
         """The message to a site, which sends `forward`."""
