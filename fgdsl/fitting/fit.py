@@ -84,6 +84,7 @@ class _Fit:
     def __init__(self, problem: Problem, states: Sequence[States], grid: Sequence[Scalar], progress: Progress) -> None:
         self.states, self._codes = states, list[bytes]()
         self.problem, self.options, self.grid, self.progress = problem, problem.options, grid, progress
+        self._trusts_start = False  # as it does where the user's values tell the states of many rows apart
 
     def posterior(self) -> Posterior:
         problem, rng = self.problem, np.random.default_rng(self.options.rng)
@@ -94,7 +95,7 @@ class _Fit:
                 rival = self._from({**trial.state.values, **nudged})
                 if rival[2] and rival[0].objective > trial.objective + MARGIN:
                     trial, history, converged = rival
-        if self.options.tol and converged and (reflected := self._reflected(trial)):
+        if self.options.tol and converged and not self._trusts_start and (reflected := self._reflected(trial)):
             with suppress(Error, np.linalg.LinAlgError):
                 if (rival := self._from(reflected))[0].objective > trial.objective:
                     trial, history, converged = rival
@@ -175,6 +176,7 @@ class _Fit:
         trusted = not own.is_symmetric and bool(problem.learned)
         others = STARTS if own.rows <= MANY_ROWS else 0 if trusted else FEW_STARTS
         if not others:
+            self._trusts_start = True
             return best
         best.advance(TRIAL_ITERATIONS * (3 if trusted else not own.is_symmetric))
         return best_of(best, lambda start: _Climb(ascent.begin(problem, state, start), self.progress), others, rng)
