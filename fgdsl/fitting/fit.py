@@ -91,10 +91,7 @@ class _Fit:
         trial, history, converged = self._from({point.name: point.start for point in problem.learned})
         nudges = ((p.name, p.nudged(np.asarray(trial.state.values[p.name]), rng)) for p in problem.learned)
         if self.options.tol and converged and (nudged := {name: value for name, value in nudges if value is not None}):
-            with suppress(Error, np.linalg.LinAlgError):
-                rival = self._from({**trial.state.values, **nudged})
-                if rival[2] and rival[0].objective > trial.objective + MARGIN:
-                    trial, history, converged = rival
+            trial, history = self._better({**trial.state.values, **nudged}, trial) or (trial, history)
         if self.options.tol and converged and not self._trusts_start and (reflected := self._reflected(trial)):
             with suppress(Error, np.linalg.LinAlgError):
                 if (rival := self._from(reflected))[0].objective > trial.objective:
@@ -103,11 +100,9 @@ class _Fit:
         if self.options.tol and converged:
             limits = Limits(problem.learned, self._evaluate, trial, len(history) - 1)
             for start in list(limits.other_starts()):
-                with suppress(Error, np.linalg.LinAlgError):
-                    rival = self._from(start)
-                    if rival[2] and rival[0].objective > trial.objective + MARGIN:
-                        trial, history, converged = rival
-                        limits = Limits(problem.learned, self._evaluate, trial, len(history) - 1)
+                if better := self._better(start, trial):
+                    trial, history = better
+                    limits = Limits(problem.learned, self._evaluate, trial, len(history) - 1)
             remarks = limits.remarks
         posterior = trial.posterior()
         posterior.history, posterior.converged = history, posterior.converged and converged
@@ -115,6 +110,14 @@ class _Fit:
         posterior.params.update({point.name: trial.state.values[point.name] for point in problem.learned})
         posterior.remarks += dict.fromkeys(remarks.values())
         return posterior
+
+    def _better(self, values: dict[str, Any], than: Trial) -> tuple[Trial, list[float]] | None:
+        """The end and history of a fit from these values, if it converges clearly higher."""
+        with suppress(Error, np.linalg.LinAlgError):
+            trial, history, converged = self._from(values)
+            if converged and trial.objective > than.objective + MARGIN:
+                return trial, history
+        return None
 
     def _from(self, values: dict[str, Any]) -> tuple[Trial, list[float], bool]:
         """The end of a fit, its history, and whether it converged."""
